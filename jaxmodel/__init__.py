@@ -1,0 +1,48 @@
+"""Hybrid Mamba2, attention and mixture-of-experts language models in JAX and Flax NNX.
+
+Names load on first use, so the PyTorch bridge can share `config` and `formats` without JAX.
+"""
+
+from typing import TYPE_CHECKING
+
+from jaxmodel._lazy import lazy_names
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from jaxmodel import attention, config, data, formats, moe, rope, ssm, train
+    from jaxmodel.checkpoint import load, save
+    from jaxmodel.config import ModelConfig
+    from jaxmodel.errors import InputError, Notice
+    from jaxmodel.model import Model, Stack, loss
+    from jaxmodel.sharding import make_mesh
+else:
+    _PACKAGES = ("attention", "config", "data", "formats", "moe", "rope", "ssm", "train")
+    __getattr__ = lazy_names(
+        __name__,
+        {name: name for name in _PACKAGES}
+        | dict.fromkeys(("load", "save"), "checkpoint")
+        | dict.fromkeys(("InputError", "Notice"), "errors")
+        | dict.fromkeys(("Model", "Stack", "loss"), "model")
+        | {"ModelConfig": "config", "make_mesh": "sharding"},
+    )
+
+__all__ = [
+    "InputError",
+    "Model",
+    "ModelConfig",
+    "Notice",
+    "Stack",
+    "attention",
+    "config",
+    "data",
+    "formats",
+    "load",
+    "loss",
+    "make_mesh",
+    "moe",
+    "rope",
+    "save",
+    "ssm",
+    "train",
+]

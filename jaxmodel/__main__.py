@@ -1,0 +1,5 @@
+"""`python -m jaxmodel`."""
+
+from jaxmodel.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,47 @@
+"""Frozen, validated configs. Nothing here imports a framework."""
+
+from jaxmodel.config.counts import count_parameters, flops_per_token
+from jaxmodel.config.dense import AttentionConfig, MLPConfig, NormConfig
+from jaxmodel.config.mesh import MeshConfig
+from jaxmodel.config.model import InitConfig, LayerConfig, ModelConfig
+from jaxmodel.config.moe import MoEConfig, RouterConfig
+from jaxmodel.config.patterns import allocate_pattern
+from jaxmodel.config.presets import preset
+from jaxmodel.config.rope import (
+    DynamicScaling,
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    RopeConfig,
+    YarnScaling,
+)
+from jaxmodel.config.ssm import Mamba1Config, Mamba2Config
+from jaxmodel.config.training import DataConfig, OptimizerConfig, RunConfig, TrainConfig
+
+__all__ = [
+    "AttentionConfig",
+    "DataConfig",
+    "DynamicScaling",
+    "InitConfig",
+    "LayerConfig",
+    "LinearScaling",
+    "Llama3Scaling",
+    "LongRopeScaling",
+    "MLPConfig",
+    "Mamba1Config",
+    "Mamba2Config",
+    "MeshConfig",
+    "MoEConfig",
+    "ModelConfig",
+    "NormConfig",
+    "OptimizerConfig",
+    "RopeConfig",
+    "RouterConfig",
+    "RunConfig",
+    "TrainConfig",
+    "YarnScaling",
+    "allocate_pattern",
+    "count_parameters",
+    "flops_per_token",
+    "preset",
+]

@@ -1,0 +1,159 @@
+"""The config of a layer and of the whole language model."""
+
+import functools
+from collections.abc import Iterator
+from typing import Literal, Self, TypeVar
+
+from jaxmodel.config._base import MAX_LAYERS, Config, Length, Positive, Rate, Size, require
+from jaxmodel.config.dense import AttentionConfig, BranchConfig, MLPConfig, NormConfig
+from jaxmodel.config.moe import MoEConfig
+from jaxmodel.config.patterns import SYMBOLS, parse_pattern
+from jaxmodel.config.ssm import Mamba1Config, Mamba2Config
+from jaxmodel.errors import InputError
+
+Branch = Mamba2Config | Mamba1Config | AttentionConfig | MLPConfig | MoEConfig
+SomeBranch = TypeVar("SomeBranch", bound=BranchConfig)
+
+
+class LayerConfig(Config):
+    """`h + sum(branch(norm(h)))`, over at most one branch of each kind."""
+
+    branches: tuple[Branch, ...]
+    shared_norm: bool = False
+
+    def _validate(self) -> None:
+        kinds = [branch.kind for branch in self.branches]
+        require(kinds, "a layer needs at least one branch")
+        require(len(set(kinds)) == len(kinds), f"a layer's branches must differ in kind: {kinds}")
+
+    @property
+    def name(self) -> str:
+        """The kinds of the branches, such as "mamba2" or "mamba1+moe"."""
+        return "+".join(branch.kind for branch in self.branches)
+
+    @property
+    def norm_names(self) -> tuple[str, ...]:
+        """The name of the norm in front of each branch."""
+        return tuple(
+            "norm" if index == 0 or self.shared_norm else f"{branch.kind}_norm"
+            for index, branch in enumerate(self.branches)
+        )
+
+    def resolve(self, hidden_size: int) -> Self:
+        return self.replace(branches=tuple(_resolved(b, hidden_size) for b in self.branches))
+
+
+class InitConfig(Config):
+    """Initial weights. The embedding is normal with deviation `std` in both schemes.
+
+    "megatron" draws linear weights normal with `std`, and divides those that write to the
+    residual by sqrt(layers). "fan_in", as in state-spaces Mamba and BlackMamba, draws them
+    uniform within `fan_in ** -0.5`, and divides only a mixer's output by sqrt(layers).
+    """
+
+    scheme: Literal["megatron", "fan_in"] = "megatron"
+    std: Positive = 0.02
+
+
+class ModelConfig(Config):
+    """A language model: embedding, layers, final norm and head.
+
+    Give `pattern`, whose symbols M, *, - and E stand for `mamba2`, `attention`, `mlp` and `moe`,
+    or give `layers`. Either way, `stack` holds the layers with every size filled in.
+
+    Attributes:
+        final_norm: True for one like `norm`, false for none, or a config of its own.
+        max_length: The longest sequence that the model is meant for; generation stops there.
+        learned_positions: Add a learned embedding for each of `max_length` positions.
+        rope_length: The length that selects longrope's factors and the dynamic base, in full
+            passes and caches alike. It is `max_length` by default.
+        dropout: On the embedding and on each branch's output, in training.
+        residual_fp32: Keep the residual in float32 when computing in a 16-bit type.
+    """
+
+    hidden_size: Size
+    vocab_size: Size = 256
+    pattern: str | None = None
+    layers: tuple[LayerConfig, ...] | None = None
+    mamba2: Mamba2Config = Mamba2Config()
+    attention: AttentionConfig = AttentionConfig()
+    mlp: MLPConfig = MLPConfig()
+    moe: MoEConfig = MoEConfig()
+    norm: NormConfig = NormConfig()
+    final_norm: NormConfig | bool = True
+    tied_head: bool = False
+    head_bias: bool = False
+    max_length: Length | None = None
+    learned_positions: bool = False
+    rope_length: Length | None = None
+    embedding_scale: Positive = 1.0
+    logit_scale: Positive = 1.0
+    dropout: Rate = 0.0
+    residual_fp32: bool = False
+    init: InitConfig = InitConfig()
+
+    def _validate(self) -> None:
+        require(
+            (self.pattern is None) != (self.layers is None),
+            'give either pattern (such as "M*-E") or layers',
+        )
+        if self.layers is not None:
+            require(
+                0 < len(self.layers) <= MAX_LAYERS,
+                f"layers must hold from 1 to {MAX_LAYERS} layers, not {len(self.layers)}",
+            )
+            for kind in SYMBOLS.values():
+                require(
+                    getattr(self, kind) == getattr(ModelConfig, kind),
+                    f"{kind} only serves a pattern; with layers, set it in each layer's branches",
+                )
+        require(self.max_length or not self.learned_positions, "learned_positions needs max_length")
+        self.stack  # noqa: B018 - resolving the layers checks their sizes
+
+    @functools.cached_property
+    def stack(self) -> tuple[LayerConfig, ...]:
+        """One entry for each layer, with every derived size filled in."""
+        layers = self.layers
+        if layers is None:
+            kinds = (SYMBOLS[symbol] for symbol in parse_pattern(self.pattern or ""))
+            layers = tuple(LayerConfig(branches=(getattr(self, kind),)) for kind in kinds)
+        resolved = {layer: layer.resolve(self.hidden_size) for layer in dict.fromkeys(layers)}
+        return tuple(resolved[layer] for layer in layers)
+
+    @property
+    def output_norm(self) -> NormConfig | None:
+        """The norm after the last layer, if there is one."""
+        return self.norm if self.final_norm is True else self.final_norm or None
+
+    @property
+    def rope_seq_len(self) -> int:
+        """The `seq_len` that every rotary table of this model is built for."""
+        return self.rope_length or self.max_length or 0
+
+    def branches(self, kind: type[SomeBranch]) -> Iterator[SomeBranch]:
+        """Every branch of one kind, in layer order."""
+        return (b for layer in self.stack for b in layer.branches if isinstance(b, kind))
+
+    def branch(self, kind: type[SomeBranch]) -> SomeBranch:
+        """The first branch of a kind or, with none in the stack, what a pattern would get."""
+        unused = getattr(self, kind.kind, None) or kind()
+        return next(self.branches(kind), None) or _resolved(unused, self.hidden_size)
+
+    def with_branches(self, kind: type[BranchConfig], **changes: object) -> Self:
+        """A copy in which every branch of one kind has these fields changed."""
+        if self.layers is None:
+            current = getattr(self, kind.kind, None)
+            return self.replace(**{kind.kind: current.replace(**changes)}) if current else self
+
+        def changed(layer: LayerConfig) -> LayerConfig:
+            branches = [b.replace(**changes) if isinstance(b, kind) else b for b in layer.branches]
+            return layer.replace(branches=branches)
+
+        return self.replace(layers=[changed(layer) for layer in self.layers])
+
+
+def _resolved(branch: SomeBranch, hidden_size: int) -> SomeBranch:
+    try:
+        return branch.resolve(hidden_size)
+    except InputError as error:
+        raise InputError(f"{branch.kind}: {error}") from None

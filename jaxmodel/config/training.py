@@ -1,0 +1,135 @@
+"""The config of a training run: the model, its data, its optimiser and its mesh."""
+
+import tomllib
+from typing import Literal, Self
+
+from jaxmodel.config._base import Config, Count, Length, NonNegative, Positive, Rate, Size, require
+from jaxmodel.config.mesh import MeshConfig
+from jaxmodel.config.model import ModelConfig
+from jaxmodel.errors import InputError
+from jaxmodel.files import PathLike, read_text
+
+CONFIG_VERSION = 1
+
+DType = Literal["float32", "bfloat16", "float16"]
+Remat = Literal["none", "selective", "full"]
+
+
+class OptimizerConfig(Config):
+    """AdamW with a linear warm-up, a decay and clipping by the global norm.
+
+    Attributes:
+        decay_steps: The step at which the rate reaches `min_lr`; the last step by default.
+        clip_norm: 0 switches clipping off.
+    """
+
+    lr: NonNegative = 3e-4
+    min_lr: NonNegative = 0.0
+    warmup_steps: NonNegative = 0
+    warmup_init_lr: NonNegative = 0.0
+    decay: Literal["cosine", "linear", "constant", "inverse_sqrt"] = "cosine"
+    decay_steps: Positive | None = None
+    beta1: Rate = 0.9
+    beta2: Rate = 0.95
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    clip_norm: NonNegative = 1.0
+
+    def _validate(self) -> None:
+        require(self.min_lr <= self.lr, f"min_lr ({self.min_lr}) must be at most lr ({self.lr})")
+
+
+class DataConfig(Config):
+    """Where the tokens come from, and how documents are packed.
+
+    Attributes:
+        paths: Text files, folders of them, JSON Lines or `.bin/.idx` prefixes, written as for
+            Megatron's `--data-path`: either paths alone, or a weight before each.
+        split: The shares of training, validation and test.
+        valid_paths: Validation data of its own; then all of `paths` is for training.
+        tokenizer: "bytes", a folder or a hub id. Unset, it is the initial model's, or bytes.
+        eod_id: The token that ends a document; the tokenizer's by default.
+        reset_attention: No state or attention crosses the end of a document.
+        reset_positions: Positions restart with each document.
+        mask_eod_loss: No loss where the input token ends a document.
+    """
+
+    paths: tuple[str, ...] = ()
+    split: tuple[NonNegative, NonNegative, NonNegative] = (969, 30, 1)
+    valid_paths: tuple[str, ...] = ()
+    tokenizer: str | None = None
+    eod_id: Count | None = None
+    reset_attention: bool = True
+    reset_positions: bool = True
+    mask_eod_loss: bool = False
+
+    def _validate(self) -> None:
+        require(self.split[0] > 0, f"split {self.split} leaves nothing to train on")
+
+
+class TrainConfig(Config):
+    """The training loop.
+
+    Attributes:
+        batch_size: Sequences in one optimiser step, over all devices.
+        accumulation: Into how many consecutive parts a step's batch is cut.
+        dtype: What the model computes in. Weights and optimiser state stay float32.
+        remat: What the backward pass recomputes: nothing, all but the weights' matmuls, or all.
+        eval_steps: Batches in each validation; 0 switches validation off.
+        keep: How many checkpoints are kept; unset keeps all.
+    """
+
+    steps: Length = 1000
+    batch_size: Size = 8
+    seq_len: Size = 512
+    accumulation: Size = 1
+    seed: Count = 0
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    remat: Remat = "none"
+    save_every: Length = 1000
+    keep: Length | None = 3
+    eval_every: Length = 100
+    eval_steps: Count = 8
+
+    def _validate(self) -> None:
+        require(
+            self.batch_size % self.accumulation == 0,
+            f"accumulation ({self.accumulation}) must divide batch_size ({self.batch_size})",
+        )
+        require(self.seed < 2**32, f"seed ({self.seed}) must be below 2**32")
+
+
+class RunConfig(Config):
+    """Everything that defines a run. A TOML config has one table for each field."""
+
+    version: Count = CONFIG_VERSION
+    model: ModelConfig
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    data: DataConfig = DataConfig()
+    mesh: MeshConfig = MeshConfig()
+
+    @classmethod
+    def from_toml(cls, path: PathLike) -> Self:
+        """Read a config file."""
+        text = read_text(path)
+        try:
+            data = tomllib.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid TOML: {error}") from None
+        require_version(path, data.get("version", CONFIG_VERSION), CONFIG_VERSION)
+        try:
+            return cls.from_dict(data)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+
+def require_version(source: object, found: object, newest: int) -> None:
+    """Refuse a stored format that this release cannot know."""
+    if type(found) is not int or found < 1:
+        raise InputError(f"{source} has no valid format version ({found!r}); repair or restore it")
+    require(
+        found <= newest,
+        f"{source} has format version {found}, and this jaxmodel reads up to {newest}; "
+        "upgrade jaxmodel",
+    )

@@ -1,0 +1,102 @@
+"""What the three commands share: dispatch, one-line errors and notices, and progress bars.
+
+Results go to standard output and all else to standard error. The exit status is 0, 1 for a
+check that failed, and 2 for bad input.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from jaxmodel import __version__
+from jaxmodel.errors import InputError, Notice
+
+Item = TypeVar("Item")
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose errors are `InputError`s, and whose help ends with an example."""
+
+    def __init__(self, prog: str, description: str, example: str) -> None:
+        super().__init__(
+            prog,
+            description=description,
+            epilog=f"example:\n  {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see {self.prog} --help")
+
+    def add_version(self) -> None:
+        self.add_argument("--version", action="version", version=f"{self.prog} {__version__}")
+
+
+def positive_int(text: str) -> int:
+    """An argparse type for counts."""
+    if not (text.isascii() and text.isdigit() and 0 < len(text.lstrip("0")) < 19):
+        raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def say(message: str) -> None:
+    """One line of progress, printed as it is."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """Iterate with a progress bar, where standard error is a terminal."""
+    if not sys.stderr.isatty():
+        return iter(items)
+    from rich import console, markup, progress
+
+    screen = console.Console(stderr=True)
+    label = markup.escape(description)
+    return iter(progress.track(items, label, total=total, console=screen, transient=True))
+
+
+def run_command(prog: str, command: Callable[[], int | None]) -> int:
+    """Run a command and return its exit status, with no traceback for bad input."""
+    show_warning = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, Notice):
+            say(f"{prog}: note: {message}")
+        else:
+            show_warning(message, category, *where, **more)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        try:
+            return command() or 0
+        except InputError as error:
+            say(f"{prog}: error: {' '.join(str(error).splitlines())}")
+            return 2
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:
+            # Otherwise Python reports the closed pipe again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+
+
+def dispatch(
+    parser: Parser, package: str, commands: Mapping[str, str], argv: Sequence[str] | None
+) -> int:
+    """Call `main(words)` of the module in `package` that the first word names."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    listing = "\n".join(f"  {name:<12}{summary}" for name, summary in commands.items())
+    parser.description = f"{parser.description}\n\ncommands:\n{listing}"
+    parser.add_argument("command", choices=commands, metavar="COMMAND", help="one of the above")
+    parser.add_version()
+
+    def command() -> int | None:
+        name = parser.parse_args(words[:1]).command
+        return importlib.import_module(f"{package}.{name}").main(words[1:])
+
+    return run_command(parser.prog, command)

@@ -1,0 +1,105 @@
+"""Reading text as people save it, and writing output whole or not at all."""
+
+import codecs
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxmodel.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def local_path(path: PathLike) -> Path:
+    """The path with `~` expanded."""
+    return Path(os.path.expanduser(path))
+
+
+def sniff_encoding(head: bytes) -> str:
+    """The encoding of a text file, from its first few hundred bytes."""
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    # UTF-16 without a mark: text that is mostly ASCII has a zero in every other byte.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 4 and min(even, odd) <= len(head) // 32:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8-sig"
+
+
+def decode_text(data: bytes, source: object) -> str:
+    """Text with no byte-order mark and with `\\n` line ends. `source` names it in errors."""
+    encoding = sniff_encoding(data[:512])
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{source}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8"
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: PathLike) -> str:
+    """A whole text file, as `decode_text` gives it."""
+    try:
+        return decode_text(local_path(path).read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def read_json(path: PathLike) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}); repair or restore it") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def write_json(path: Path, value: object) -> None:
+    """Write indented JSON that every parser reads: no bare `Infinity` or `NaN`."""
+    path.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def new_folder(path: PathLike, *, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `path` once the block has ended without an error."""
+    target = local_path(path).resolve()
+    if target.exists() and not target.is_dir():
+        raise InputError(f"{path} is a file; name a folder")
+    if target.exists() and any(target.iterdir()) and not overwrite:
+        raise InputError(f"{path} is not empty; name a new folder, or pass --overwrite")
+    if Path.cwd().is_relative_to(target):
+        raise InputError(f"{path} holds the working directory; name a folder of its own")
+    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    replaced = scratch.with_suffix(".replaced")
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        if target.exists():
+            target.rename(replaced)
+        scratch.rename(target)
+        shutil.rmtree(replaced, ignore_errors=True)
+    except OSError as error:
+        if replaced.exists() and not target.exists():
+            replaced.rename(target)
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Model folders of every format, as configs and named NumPy arrays."""

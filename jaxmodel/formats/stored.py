@@ -1,0 +1,31 @@
+"""A model as every format hands it over: a config, and NumPy arrays that are read on demand."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxmodel.config import ModelConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Assets:
+    """The small files that travel with the weights, by their Hugging Face names.
+
+    These are the tokenizer, its chat template and the generation config. The class is hashable
+    so that a Flax module can hold it as a static attribute.
+    """
+
+    files: tuple[tuple[str, bytes], ...] = dataclasses.field(default=(), repr=False)
+
+    def get(self, name: str) -> bytes | None:
+        return dict(self.files).get(name)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    """`read(name)` gives one weight of `weight_specs(config)`, in the type it is stored in."""
+
+    config: ModelConfig
+    read: Callable[[str], np.ndarray]
+    assets: Assets = dataclasses.field(default_factory=Assets)

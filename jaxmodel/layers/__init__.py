@@ -1,0 +1,1 @@
+"""What all branches build on: weights, linear maps, norms, the MLP, caches and the call context."""

@@ -1,0 +1,111 @@
+"""From a caller's mask, segment ids and cache to the simple form that branches see.
+
+Real tokens move to the front of their row for the length of a call. Left padding, right padding
+and holes then all look alike, and no causal branch needs a mask.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, Shaped
+
+from jaxmodel.errors import InputError
+from jaxmodel.layers.cache import Cache
+from jaxmodel.layers.context import Context, Past, Result
+
+_TAP_RANK = 3  # Taps are (batch, seq, width). Losses and statistics have fewer axes.
+
+
+class Inputs(NamedTuple):
+    """The array arguments of a call, beside its tokens or hidden states."""
+
+    mask: Bool[Array, "batch seq"] | None = None
+    segment_ids: Int[Array, "batch seq"] | None = None
+    positions: Int[Array, "batch seq"] | None = None
+    cache: Cache | None = None
+    key: PRNGKeyArray | None = None
+
+    def check(self, batch: int, seq: int) -> None:
+        """Raise on a wrong shape and, outside `jit`, on a cache that would overflow."""
+        if batch == 0 or seq == 0:
+            raise InputError(f"the input is empty, with {batch} rows of {seq} tokens")
+        for name in ("mask", "segment_ids", "positions"):
+            value = getattr(self, name)
+            if value is not None and np.shape(value) != (batch, seq):
+                raise InputError(
+                    f"{name} must have the shape (batch, seq) = {(batch, seq)}, "
+                    f"not {np.shape(value)}; causality needs no mask"
+                )
+        if self.cache is None:
+            return
+        if self.cache.length.shape != (batch,):
+            raise InputError(f"the cache has {len(self.cache.length)} rows, and the input {batch}")
+        new = seq if self.mask is None else jnp.count_nonzero(self.mask, axis=1)
+        needed = (self.cache.length + new).max()
+        if not isinstance(needed, jax.core.Tracer) and needed > self.cache.max_length:
+            raise InputError(
+                f"the cache holds {self.cache.max_length} tokens, and this call needs {needed}; "
+                "make it with a larger max_length"
+            )
+
+
+class Call:
+    """Builds the `Context` of one call, and turns the branches' result into the caller's."""
+
+    def __init__(self, inputs: Inputs, shape: tuple[int, ...], **settings: Any) -> None:
+        batch, seq = shape[:2]
+        cache = self._cache = inputs.cache
+        self._order = lengths = None
+        if inputs.mask is not None:
+            mask = inputs.mask.astype(bool)
+            self._order = jnp.argsort(~mask, axis=1, stable=True)
+            lengths = mask.sum(1, dtype=jnp.int32)
+        counts = jnp.full(batch, seq, jnp.int32) if lengths is None else lengths
+        zeros = jnp.zeros(batch, jnp.int32)
+        length, start = (cache.length, cache.start) if cache else (zeros, zeros)
+        slots = length[:, None] + jnp.arange(seq, dtype=jnp.int32)
+        starts, segment_ids, restarts = start[:, None], None, None
+        segment = cache.segment if cache else zeros
+        if inputs.segment_ids is not None:
+            ids = self.enter(inputs.segment_ids).astype(jnp.int32)
+            opens = ids != jnp.concatenate([segment[:, None], ids[:, :-1]], axis=1)
+            opens &= jnp.arange(seq) < counts[:, None]
+            segment_ids, restarts = jnp.cumsum(opens, axis=1, dtype=jnp.int32), opens[:, 0]
+            starts = jax.lax.cummax(jnp.where(opens, slots, starts), axis=1)
+            last = ids[jnp.arange(batch), jnp.maximum(counts - 1, 0)]
+            segment = jnp.where(counts > 0, last, segment)
+        self._after = {"length": length + counts, "start": starts[:, -1], "segment": segment}
+        self.context = Context(
+            positions=slots - starts if inputs.positions is None else self.enter(inputs.positions),
+            lengths=lengths,
+            segment_ids=segment_ids,
+            past=Past(starts[:, 0], length, restarts) if cache else None,
+            key=inputs.key,
+            **settings,
+        )
+
+    def enter(self, x: Shaped[Array, "batch seq ..."]) -> Shaped[Array, "batch seq ..."]:
+        """Move each row's real tokens to its front."""
+        return x if self._order is None else _take(x, self._order)
+
+    def leave(self, result: Result) -> Result:
+        """Put tokens back where the caller had them, and advance the cache."""
+        hidden, states, aux = result
+        if self._order is not None:
+            back = jnp.argsort(self._order, axis=1)
+            hidden = _take(hidden, back)
+            aux = {name: _take(x, back) if x.ndim >= _TAP_RANK else x for name, x in aux.items()}
+        if self._cache is None:
+            return Result(hidden, None, aux)
+        overflowed = self._cache.overflowed | (self._after["length"] > self._cache.max_length).any()
+        cache = dataclasses.replace(
+            self._cache, states=states, overflowed=overflowed, **self._after
+        )
+        return Result(jnp.where(overflowed, jnp.nan, hidden), cache, aux)
+
+
+def _take(x: Array, order: Array) -> Array:
+    return jax.vmap(lambda row, indices: row[indices])(x, order)

@@ -1,0 +1,85 @@
+"""What a call tells every branch, and what a branch gives back."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxmodel.errors import InputError
+
+State = dict[str, Array]
+"""One branch's part of a cache. Every array has the batch as its first axis."""
+
+
+class StateSpec(NamedTuple):
+    """One array of a `State`, without its batch axis. It starts as zeros."""
+
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...]
+    dtype: DTypeLike
+
+
+class Result(NamedTuple):
+    """Hidden states, the cache after them (if one was given), and losses, statistics and taps."""
+
+    hidden: Float[Array, "batch seq hidden"]
+    cache: Any
+    aux: dict[str, Array]
+
+
+class Past(NamedTuple):
+    """The slots of a cache that this call continues: from `start` up to `length`."""
+
+    start: Int[Array, " batch"]
+    length: Int[Array, " batch"]
+    restarts: Bool[Array, " batch"] | None  # Rows whose first token opens a new document.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Context:
+    """One call, in the simple form that `layers.calls` gives it.
+
+    Attributes:
+        lengths: Each row's number of real tokens. They come first, and padding follows, so a
+            causal branch needs this only to update its state. None means no padding.
+        segment_ids: They never decrease along a row, and padding repeats the last real id. The
+            first document of a row continues the cache.
+    """
+
+    positions: Int[Array, "batch seq"]
+    mesh: Mesh | None = None
+    lengths: Int[Array, " batch"] | None = None
+    segment_ids: Int[Array, "batch seq"] | None = None
+    past: Past | None = None
+    rope_seq_len: int = 0
+    train: bool = False
+    key: PRNGKeyArray | None = None
+    taps: bool = False
+
+    @property
+    def mask(self) -> Bool[Array, "batch seq"] | None:
+        """True on real tokens."""
+        if self.lengths is None:
+            return None
+        return jnp.arange(self.positions.shape[1]) < self.lengths[:, None]
+
+    def fold(self, number: int | Array) -> Self:
+        """The same call with an independent random key."""
+        if self.key is None:
+            return self
+        return dataclasses.replace(self, key=jax.random.fold_in(self.key, number))
+
+    def random_key(self, purpose: str) -> PRNGKeyArray:
+        if self.key is None:
+            raise InputError(f"{purpose} is random in training, so pass key=jax.random.key(...)")
+        return self.key
+
+    def dropout(self, x: Float[Array, "..."], rate: float) -> Float[Array, "..."]:
+        if not (self.train and rate):
+            return x
+        kept = jax.random.bernoulli(self.random_key("dropout"), 1 - rate, x.shape)
+        return jnp.where(kept, x / (1 - rate), 0)

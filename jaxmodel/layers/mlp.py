@@ -1,0 +1,53 @@
+"""The dense MLP."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from jaxmodel.config import MLPConfig
+from jaxmodel.layers.context import Context, Result, State
+from jaxmodel.layers.linear import Weights, linear, scaled
+from jaxmodel.layers.module import Branch
+from jaxmodel.sharding import constrain
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
+
+
+def activate(project: Callable[[str], Array], config: MLPConfig) -> Float[Array, "... width"]:
+    """An MLP's hidden activations, given the projection of its input by "gate" or "up"."""
+    activation = ACTIVATIONS[config.activation]
+    if config.gated:
+        return activation(scaled(project("gate"), config.gate_scale)) * project("up")
+    return activation(project("up"))
+
+
+def mlp(
+    weights: Weights,
+    x: Float[Array, "batch seq hidden"],
+    config: MLPConfig,
+    mesh: Mesh | None = None,
+    prefix: str = "",
+) -> Float[Array, "batch seq hidden"]:
+    """The MLP whose weights' names begin with `prefix`."""
+    x = constrain(x, mesh, ("batch", "seq", None))
+    hidden = activate(lambda name: linear(weights, prefix + name, x), config)
+    return linear(weights, f"{prefix}down", constrain(hidden, mesh, ("batch", "seq", "mlp")))
+
+
+class MLP(Branch[MLPConfig]):
+    """A dense MLP; see `MLPConfig`."""
+
+    config_type = MLPConfig
+
+    def _forward(self, x: Array, context: Context, state: State | None) -> Result:
+        return Result(mlp(self._arrays(), x, self.config, context.mesh), state, {})

@@ -1,0 +1,23 @@
+"""Working under a caller's mesh whose axes are Explicit, as `jax.make_mesh` makes them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import AxisType, Mesh, PartitionSpec
+
+Out = TypeVar("Out")
+
+
+def as_auto(mesh: Mesh | None) -> Mesh | None:
+    """The same devices and axes, all of type Auto."""
+    if mesh is None:
+        return None
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def entering(function: Callable[..., Out], *args: Any) -> Out:
+    """Call `function` with Auto axes. Under an Explicit mesh its results come back replicated."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return function(*args)
+    return jax.sharding.auto_axes(function, out_sharding=PartitionSpec())(*args)
