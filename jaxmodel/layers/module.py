@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,13 @@ def compute_dtype(dtype: DTypeLike) -> jnp.dtype:
     return jnp.dtype(name)
 
 
+class _Given(NamedTuple):
+    """Stands in for `rngs`, since Flax only sets a module up through its constructor."""
+
+    source: Source
+    options: dict[str, Any]
+
+
 class Module(nnx.Module):
     """Holds weights, knows the slot of each, and makes caches."""
 
@@ -48,15 +55,15 @@ class Module(nnx.Module):
         dtype: DTypeLike = "float32",
     ) -> None:
         """Draw float32 weights, already sharded over `mesh`. Calls compute in `dtype`."""
-        self._build(config, random_source(rngs), as_auto(mesh), compute_dtype(dtype))
+        given = rngs if isinstance(rngs, _Given) else _Given(random_source(rngs), {})
+        self._build(config, given.source, as_auto(mesh), compute_dtype(dtype), **given.options)
 
     @classmethod
     def _from_source(
         cls, config: ModelConfig, source: Source, mesh: Mesh | None, dtype: DTypeLike, **more: Any
     ) -> Self:
-        module = cls.__new__(cls)
-        module._build(config, source, as_auto(mesh), compute_dtype(dtype), **more)
-        return module
+        """Build around existing arrays. `more` goes to the subclass's `_build`."""
+        return cls(config, rngs=cast(nnx.Rngs, _Given(source, more)), mesh=mesh, dtype=dtype)
 
     def _build(
         self, config: ModelConfig, source: Source, mesh: Mesh | None, dtype: jnp.dtype
