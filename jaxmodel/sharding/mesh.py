@@ -1,13 +1,16 @@
 """Making a mesh, and asking it for its sizes."""
 
+import collections
+import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from jaxmodel.config.mesh import MESH_AXES, MeshConfig
-from jaxmodel.errors import InputError
+from jaxmodel.errors import InputError, notice
 
 
 def make_mesh(
@@ -19,7 +22,11 @@ def make_mesh(
     tp: int = 1,
     devices: Sequence[jax.Device] | None = None,
 ) -> Mesh:
-    """A mesh with the five axes, all of type Auto, over the first devices that it needs."""
+    """A mesh with the five axes, all of type Auto, over the first devices that it needs.
+
+    Where those lie in several TPU slices or GPU nodes, `dp` and then `fsdp` take the slower
+    network between them.
+    """
     sizes = MeshConfig(dp=dp, fsdp=fsdp, cp=cp, ep=ep, tp=tp)
     devices = list(jax.devices() if devices is None else devices)
     if sizes.devices > len(devices):
@@ -27,10 +34,34 @@ def make_mesh(
             f"the mesh {sizes} needs {sizes.devices} devices, and JAX sees {len(devices)}; "
             f"shrink it or, on a CPU, set JAX_NUM_CPU_DEVICES={sizes.devices}"
         )
-    grid = mesh_utils.create_device_mesh(
-        (dp, fsdp, cp, ep, tp), devices[: sizes.devices], allow_split_physical_axes=True
-    )
+    grid = _arrange(sizes, devices[: sizes.devices])
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
+
+
+def _arrange(sizes: MeshConfig, devices: Sequence[jax.Device]) -> np.ndarray:
+    shape = [getattr(sizes, axis) for axis in MESH_AXES]
+    slices = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len(slices) == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    if len(set(slices.values())) > 1:
+        raise InputError(
+            f"the mesh {sizes} would take {sorted(slices.values())} devices from its slices; "
+            "size it to use whole slices"
+        )
+    across, left = [], len(slices)
+    for size in shape:  # The outer axes talk least, so they are the first to cross.
+        across.append(math.gcd(size, left))
+        left //= across[-1]
+    crossing = [axis for axis, count in zip(MESH_AXES, across, strict=True) if count > 1]
+    if chatty := [axis for axis in crossing if axis not in ("dp", "fsdp")]:
+        notice(
+            f"{' and '.join(chatty)} of the mesh {sizes} will cross the slower network between "
+            f"{len(slices)} slices; make dp x fsdp a multiple of {len(slices)} to avoid it"
+        )
+    within = [size // count for size, count in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
 
 
 def mesh_sizes(mesh: Mesh | None) -> MeshConfig:
