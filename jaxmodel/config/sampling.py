@@ -1,0 +1,82 @@
+"""The options of `generate`, and the checks on its prompt, which both frameworks share."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxmodel.config._base import Config, Count, Length, NonNegative, Range, require
+from jaxmodel.config.model import ModelConfig
+from jaxmodel.errors import notice
+
+Share = Annotated[float, Range(math.ulp(0), 1, "above 0 and at most 1")]
+Seed = Annotated[int, Range(0, 2**32 - 1, "from 0 to 4294967295")]
+Steps = Annotated[int, Range(0, 2**31 - 1, "from 0 to 2147483647")]
+
+
+class Sampling(Config):
+    """How to continue a prompt. Temperature applies first, then `top_k`, then `top_p`.
+
+    Attributes:
+        temperature: 0 takes the likeliest token.
+        top_k: Draw among this many likeliest tokens.
+        top_p: Draw among the fewest likeliest tokens whose probabilities reach this sum.
+        stop_tokens: A row that produces one of these ids is finished, and repeats it.
+        prefill_chunk: The prompt is read this many tokens at a time, which bounds memory.
+    """
+
+    max_new_tokens: Steps = 32
+    temperature: NonNegative = 0.0
+    top_k: Length | None = None
+    top_p: Share | None = None
+    seed: Seed = 0
+    stop_tokens: tuple[Count, ...] = ()
+    prefill_chunk: Length = 512
+
+    def steps(
+        self,
+        config: ModelConfig,
+        tokens: Int[np.ndarray, "batch seq"],
+        mask: Bool[np.ndarray, "batch seq"] | None = None,
+    ) -> int:
+        """Check a batch of prompts, and return how many tokens may follow it in this model."""
+        longest = _check_prompts(config, tokens, mask)
+        for token in self.stop_tokens:
+            require(
+                token < config.vocab_size,
+                f"the stop token {token} is outside the vocabulary of {config.vocab_size}",
+            )
+        if not self.temperature and (self.top_k or self.top_p):
+            notice("top_k and top_p have no effect at temperature 0; set a temperature")
+        limit = config.max_length
+        if limit is None or longest + self.max_new_tokens <= limit:
+            return self.max_new_tokens
+        require(
+            longest < limit,
+            f"a prompt of {longest} tokens leaves no room in the model's limit of {limit}; "
+            "shorten it",
+        )
+        notice(f"the model's limit of {limit} tokens ends generation after {limit - longest} more")
+        return limit - longest
+
+
+def _check_prompts(config: ModelConfig, tokens: np.ndarray, mask: np.ndarray | None) -> int:
+    """The length of the longest prompt."""
+    require(tokens.ndim == 2, f"tokens must have the shape (batch, seq), not {tokens.shape}")
+    require(tokens.size, "the prompt is empty; give at least one token")
+    require(tokens.dtype.kind in "iu", f"tokens must be integers, not {tokens.dtype}")
+    real = np.ones(tokens.shape, bool) if mask is None else mask.astype(bool)
+    require(
+        real.shape == tokens.shape,
+        f"mask must have the shape of the tokens, {tokens.shape}, not {real.shape}",
+    )
+    lengths = real.sum(1)
+    require(lengths.all(), f"the prompt in row {lengths.argmin()} is empty: its mask is all false")
+    for token in (tokens[real].min(), tokens[real].max()):
+        require(
+            0 <= token < config.vocab_size,
+            f"the token {token} is outside the model's vocabulary of {config.vocab_size}; "
+            "use the model's own tokenizer",
+        )
+    return int(lengths.max())

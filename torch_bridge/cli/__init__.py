@@ -1,0 +1,1 @@
+"""The `torch-bridge` command: one thin module for each subcommand."""

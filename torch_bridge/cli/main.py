@@ -1,0 +1,20 @@
+"""The `torch-bridge` command."""
+
+from collections.abc import Sequence
+
+from jaxmodel.console import Parser, dispatch
+
+COMMANDS = {
+    "generate": "continue a prompt",
+    "perplexity": "measure how well a model predicts a text file",
+    "selfcheck": "compare each fused operator with its plain twin on this device",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(
+        "torch-bridge",
+        "Run a jaxmodel model in PyTorch, on an Ascend NPU, a GPU or the CPU.",
+        'torch-bridge generate tiny-model --prompt "The"',
+    )
+    return dispatch(parser, "torch_bridge.cli", COMMANDS, argv)
