@@ -1,0 +1,115 @@
+"""Importing torch safely beside torch_npu, and choosing a device.
+
+This module loads torch only when asked. Call `import_torch` before any `import torch`.
+"""
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+
+from jaxmodel.errors import InputError, import_extra
+
+if TYPE_CHECKING:
+    import torch
+
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+
+
+class Choice(NamedTuple):
+    """A device, and one line on why it was taken."""
+
+    device: "torch.device"
+    reason: str
+
+
+def import_torch() -> ModuleType:
+    """Import torch, even where torch_npu is installed and CANN is not.
+
+    There, torch's own attempt to load torch_npu makes `import torch` fail. So that attempt is
+    switched off, and `choose_device` loads torch_npu when an NPU is wanted.
+    """
+    guard = "torch" not in sys.modules and _AUTOLOAD not in os.environ and _has_torch_npu()
+    if guard:
+        os.environ[_AUTOLOAD] = "0"
+    try:
+        return import_extra("torch", "torch", "torch_bridge")
+    except RuntimeError as error:
+        if "torch_npu" not in str(error):
+            raise
+        raise InputError(f"{_load_failure(error)}, or set {_AUTOLOAD}=0 for the CPU") from None
+    finally:
+        if guard:
+            del os.environ[_AUTOLOAD]
+
+
+def choose_device(name: "str | torch.device" = "auto") -> Choice:
+    """Get a device ready: "cpu", "npu", "cuda", "npu:1", or "auto" for the first of NPU, CUDA, CPU.
+
+    Without an index, a process started by torchrun takes the device of its local rank.
+    """
+    parsed = re.fullmatch(r"auto|cpu(?::0)?|(npu|cuda)(?::([0-9]{1,4}))?", str(name))
+    if not parsed:
+        raise InputError(f"device must be auto, cpu, npu, cuda, npu:N or cuda:N, not {name!r}")
+    torch = import_torch()
+    kind, index = parsed.groups()
+    if kind:
+        if problem := _problem(torch, kind):
+            raise InputError(f"device {name} is not available: {problem}")
+        return Choice(_prepare(torch, kind, index), "asked for")
+    if name != "auto":
+        return Choice(torch.device("cpu"), "asked for")
+    problems: list[str] = []
+    for kind in ("npu", "cuda"):
+        if not (problem := _problem(torch, kind)):
+            reason = "; ".join([*problems, f"found {getattr(torch, kind).device_count()} {kind}"])
+            return Choice(_prepare(torch, kind, None), f"{reason} device(s)")
+        problems.append(problem)
+    return Choice(torch.device("cpu"), "; ".join(problems))
+
+
+def _has_torch_npu() -> bool:
+    return "torch_npu" in sys.modules or importlib.util.find_spec("torch_npu") is not None
+
+
+def _problem(torch: ModuleType, kind: str) -> str | None:
+    """Why there is no device of this kind, or None if there is one."""
+    if kind == "cuda":
+        return None if torch.cuda.is_available() else "torch sees no CUDA device"
+    if not _has_torch_npu():
+        return "torch_npu is not installed (it comes with the 'npu' extra)"
+    try:
+        importlib.import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError) as error:
+        return _load_failure(error)
+    if not torch.npu.is_available():
+        return "torch_npu sees no NPU (check npu-smi info and ASCEND_RT_VISIBLE_DEVICES)"
+    return None
+
+
+def _load_failure(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    cause = str(error).strip().partition("\n")[0]
+    if "cannot open shared object" in cause:
+        fix = "install CANN and run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`"
+    else:
+        fix = "install the CPU build of torch and the torch_npu of the same version"
+    return f"torch_npu is installed but does not load ({cause}): {fix}"
+
+
+def _prepare(torch: ModuleType, kind: str, index: str | None) -> "torch.device":
+    backend = getattr(torch, kind)
+    index = index or os.environ.get("LOCAL_RANK") or str(backend.current_device())
+    count = backend.device_count()
+    if not index.isdecimal() or int(index) >= count:
+        raise InputError(f"there is no device {kind}:{index}; the last one is {kind}:{count - 1}")
+    device = torch.device(kind, int(index))
+    backend.set_device(device)
+    if kind == "npu":
+        # Compiling would start again for every new shape, and narrows what rotary accepts.
+        backend.set_compile_mode(jit_compile=False)
+    return device

@@ -1,0 +1,11 @@
+"""The table of operators: fused on an Ascend NPU where their limits allow, plain elsewhere.
+
+The plain operators are differentiable and follow the rules of an NPU on every device: no
+float64, no tensor above rank 5, no sort of integers, and nothing that waits for the host.
+"""
+
+from torch_bridge.ops.attention import visible_keys
+from torch_bridge.ops.experts import top_k
+from torch_bridge.ops.table import Operators
+
+__all__ = ["Operators", "top_k", "visible_keys"]

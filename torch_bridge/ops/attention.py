@@ -1,0 +1,59 @@
+"""Plain causal attention over a preallocated cache, and the mask of padding and documents."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+
+def visible_keys(
+    queries: int,
+    mask: Bool[Tensor, "batch keys"] | None = None,
+    segment_ids: Int[Tensor, "batch keys"] | None = None,
+) -> Bool[Tensor, "batch queries keys"] | None:
+    """True where a query sees a key, or None if causality alone decides.
+
+    The queries are the last of the keys. A padded query sees itself, since a row that sees
+    nothing gives NaN on some devices and costs accuracy on an NPU.
+    """
+    given = mask if mask is not None else segment_ids
+    if given is None:
+        return None
+    distance = _distance(queries, given.shape[1], given.device)
+    visible = distance >= 0
+    if mask is not None:
+        visible = visible & mask[:, None, :]
+    if segment_ids is not None:
+        visible = visible & (segment_ids[:, -queries:, None] == segment_ids[:, None, :])
+    return visible | (distance == 0)
+
+
+def attention(
+    q: Float[Tensor, "batch queries heads width"],
+    k: Float[Tensor, "batch slots kv_heads width"],
+    v: Float[Tensor, "batch slots kv_heads width"],
+    scale: float,
+    length: int,
+    visible: Bool[Tensor, "batch queries length"] | None,
+) -> Float[Tensor, "batch queries heads width"]:
+    """Attend to the first `length` slots, the last of which belong to the queries."""
+    batch, queries, heads, width = q.shape
+    k, v = k[:, :length].transpose(1, 2), v[:, :length].transpose(1, 2)
+    mask = None if visible is None else visible.unsqueeze(1)
+    if queries == 1:
+        # Heads that share keys become rows of one matmul, so the cache is read once.
+        rows = q.reshape(batch, k.shape[1], -1, width)
+        if mask is not None:
+            mask = mask.expand(-1, -1, rows.shape[2], -1)
+        return F.scaled_dot_product_attention(rows, k, v, mask, scale=scale).reshape(q.shape)
+    if mask is None and queries < length:
+        mask = _distance(queries, length, q.device) >= 0  # is_causal aligns to the first key
+    grouped = heads != k.shape[1]
+    return F.scaled_dot_product_attention(
+        q.transpose(1, 2), k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+    ).transpose(1, 2)
+
+
+def _distance(queries: int, keys: int, device: torch.device) -> Int[Tensor, "queries keys"]:
+    slots = torch.arange(keys, device=device, dtype=torch.int32)
+    return slots[keys - queries :, None] - slots

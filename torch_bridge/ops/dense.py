@@ -1,0 +1,63 @@
+"""Plain norms, rotary embedding and activations. Each returns the type of its input."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+
+def rms_norm(
+    x: Float[Tensor, "*batch width"], scale: Float[Tensor, " width"], eps: float
+) -> Float[Tensor, "*batch width"]:
+    """`x / sqrt(mean(x²) + eps) * scale` over the last axis, computed in float32."""
+    wide = x.float()
+    return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * scale).to(x.dtype)
+
+
+def add_rms_norm(
+    x: Float[Tensor, "*batch width"],
+    residual: Float[Tensor, "*batch width"],
+    scale: Float[Tensor, " width"],
+    eps: float,
+) -> tuple[Float[Tensor, "*batch width"], Float[Tensor, "*batch width"]]:
+    """The norm of `residual + x` in the type of `x`, and that sum in the wider of the two."""
+    total = residual + x
+    return rms_norm(total.to(x.dtype), scale, eps), total
+
+
+def layer_norm(
+    x: Float[Tensor, "*batch width"],
+    scale: Float[Tensor, " width"],
+    bias: Float[Tensor, " width"],
+    eps: float,
+) -> Float[Tensor, "*batch width"]:
+    """LayerNorm over the last axis, computed in float32."""
+    return F.layer_norm(x.float(), x.shape[-1:], scale.float(), bias.float(), eps).to(x.dtype)
+
+
+def rotary(
+    x: Float[Tensor, "batch seq heads width"],
+    cos: Float[Tensor, "#batch seq pairs"],
+    sin: Float[Tensor, "#batch seq pairs"],
+    interleaved: bool,
+) -> Float[Tensor, "batch seq heads width"]:
+    """Turn every pair of channels: (2i, 2i + 1) if interleaved, else (i, i + pairs)."""
+    cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
+    a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    turned = (a * cos - b * sin, b * cos + a * sin)
+    joined = torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)
+    return joined.to(x.dtype)
+
+
+def swiglu(
+    gate: Float[Tensor, "*batch width"], up: Float[Tensor, "*batch width"]
+) -> Float[Tensor, "*batch width"]:
+    return F.silu(gate) * up
+
+
+def gelu(x: Float[Tensor, "*shape"], tanh: bool) -> Float[Tensor, "*shape"]:
+    if tanh or x.device.type != "npu":
+        return F.gelu(x, approximate="tanh" if tanh else "none")
+    # On an NPU, F.gelu computes the tanh form whatever it is asked for.
+    wide = x.float()
+    return (0.5 * wide * (1 + torch.erf(wide * 0.5**0.5))).to(x.dtype)

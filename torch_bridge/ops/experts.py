@@ -1,0 +1,83 @@
+"""Plain operators of a mixture of experts: gating, sorting rows by expert, grouped matmul."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+
+def top_k(scores: Float[Tensor, "*batch experts"], k: int) -> Int[Tensor, "*batch k"]:
+    """The indices of the k largest scores, best first. Ties go to the lower index, as in JAX."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :k]
+
+
+def gating(
+    logits: Float[Tensor, "tokens experts"], k: int
+) -> tuple[Float[Tensor, "tokens k"], Int[Tensor, "tokens k"]]:
+    """The k largest values of a softmax over all experts, not renormalised, and their experts."""
+    chosen = top_k(logits, k)
+    return logits.softmax(-1).gather(-1, chosen), chosen
+
+
+def count_rows(chosen: Int[Tensor, "*shape"], experts: int) -> Int[Tensor, " experts"]:
+    """How often each expert is chosen. `bincount` would wait for the host."""
+    flat = chosen.flatten().long()
+    return flat.new_zeros(experts).scatter_add_(0, flat, torch.ones_like(flat))
+
+
+def permute(
+    x: Float[Tensor, "tokens width"], chosen: Int[Tensor, "tokens k"]
+) -> tuple[Float[Tensor, "tokens*k width"], Int[Tensor, " tokens*k"]]:
+    """A copy of each token for each choice, sorted by expert, and the row each choice went to."""
+    order = chosen.flatten().float().argsort(stable=True)  # An NPU sorts integers slowly.
+    rows = torch.arange(len(order), device=x.device)
+    return x.index_select(0, order // chosen.shape[1]), torch.scatter(rows, 0, order, rows)
+
+
+def unpermute(
+    rows: Float[Tensor, "tokens*k width"],
+    places: Int[Tensor, " tokens*k"],
+    gates: Float[Tensor, "tokens k"],
+) -> Float[Tensor, "tokens width"]:
+    """Each token's rows, weighted by its gates and summed."""
+    own = rows.index_select(0, places).view(*gates.shape, rows.shape[1])
+    return (own * gates.unsqueeze(-1)).sum(1).to(rows.dtype)
+
+
+def grouped_matmul(
+    x: Float[Tensor, "rows inputs"],
+    weights: Float[Tensor, "experts inputs outputs"],
+    counts: Int[Tensor, " experts"],
+) -> Float[Tensor, "rows outputs"]:
+    """Multiply each expert's run of rows by its matrix. `counts` sum to the number of rows."""
+    if not len(x):
+        return x @ weights[0]
+    if x.device.type != "cpu":
+        return tiled_matmul(x, weights, counts)
+    runs = x.split(counts.tolist())
+    return torch.cat([run @ weights[expert] for expert, run in enumerate(runs) if len(run)])
+
+
+def tiled_matmul(
+    x: Float[Tensor, "rows inputs"],
+    weights: Float[Tensor, "experts inputs outputs"],
+    counts: Int[Tensor, " experts"],
+) -> Float[Tensor, "rows outputs"]:
+    """`grouped_matmul` with fixed shapes, so that the host never reads the counts.
+
+    Each run is padded to whole tiles of the mean run's size. That makes at most two tiles an
+    expert, and so at most twice the work and a temporary of twice the weights.
+    """
+    rows, experts = len(x), len(weights)
+    size = -(-rows // experts)
+    tiles = min(rows, rows // size + experts)
+    counts = counts.int()
+    padded = (counts + (size - 1)) // size * size
+    ends, padded_ends = counts.cumsum(0, dtype=torch.int32), padded.cumsum(0, dtype=torch.int32)
+    row = torch.arange(rows, device=x.device)
+    shift = (padded_ends - padded) - (ends - counts)
+    slot = row + shift.index_select(0, (row[:, None] >= ends[:-1]).sum(1))
+    tile_starts = torch.arange(tiles, device=x.device) * size
+    owners = (tile_starts[:, None] >= padded_ends[:-1]).sum(1)
+    spread = x.new_zeros(tiles * size, x.shape[1]).index_copy(0, slot, x)
+    product = torch.bmm(spread.view(tiles, size, -1), weights.index_select(0, owners))
+    return product.flatten(0, 1).index_select(0, slot)

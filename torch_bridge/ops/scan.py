@@ -1,0 +1,206 @@
+"""The scans of Mamba2 and Mamba-1 and their single steps. Ascend has no operator for either.
+
+Steps, decays and states are float32 whatever the type of the input.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Float32, Int
+from torch import Tensor
+
+_NO_LIMIT = (0.0, math.inf)
+
+
+def mamba2_scan(
+    x: Float[Tensor, "batch seq heads width"],
+    dt: Float[Tensor, "batch seq heads"],
+    A: Float[Tensor, " heads"],
+    B: Float[Tensor, "batch seq groups state"],
+    C: Float[Tensor, "batch seq groups state"],
+    *,
+    D: Float[Tensor, "heads *width"] | None = None,
+    z: Float[Tensor, "batch seq heads width"] | None = None,
+    dt_bias: Float[Tensor, " heads"] | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = _NO_LIMIT,
+    initial_state: Float[Tensor, "batch heads width state"] | None = None,
+    mask: Bool[Tensor, "batch seq"] | None = None,
+    segment_ids: Int[Tensor, "batch seq"] | None = None,
+    chunk_size: int | None = None,
+) -> tuple[Float[Tensor, "batch seq heads width"], Float32[Tensor, "batch heads width state"]]:
+    """`S = exp(dt A) S + dt x Bᵀ` and `y = (S C + D x) silu(z)`, as chunked matmuls.
+
+    Args:
+        A: Already negative.
+        initial_state: Feeds the first document of each row.
+        mask: True on real tokens. Padding may lie anywhere, and leaves the state as it is.
+        segment_ids: They never decrease along a row. Padding has the id of the real token
+            before it or, at the start of a row, of the first one.
+    """
+    batch, length, heads, width = x.shape
+    groups, size = B.shape[2:]
+    step = _step_size(dt, dt_bias, dt_softplus, dt_limit, mask)
+    state = step.new_zeros(batch, heads, width, size) if initial_state is None else initial_state
+    state = state.float().unflatten(1, (groups, -1))
+    # A CPU wants a chunk to stay in its cache, and an accelerator wants few launches.
+    chunk = chunk_size or (64 if x.device.type == "cpu" else 256)
+    slots = torch.arange(min(chunk, length), device=x.device)
+    future = slots[:, None] < slots
+    pieces = zip(*(part.split(chunk, 1) for part in (x, step, B, C)), strict=True)
+    outputs = []
+    for start, (x_piece, step_piece, B_piece, C_piece) in zip(
+        range(0, length, chunk), pieces, strict=True
+    ):
+        count = x_piece.shape[1]
+        hidden, continues = future[:count, :count], None
+        if segment_ids is not None:
+            ids = segment_ids[:, None, None, start : start + chunk]
+            hidden = hidden | (ids.unsqueeze(-1) != ids.unsqueeze(-2))
+            continues = ids == segment_ids[:, max(start - 1, 0), None, None, None]
+        y, state = _chunk(x_piece, step_piece, A, B_piece, C_piece, state, hidden, continues)
+        outputs.append(y)
+    return _skip_and_gate(torch.cat(outputs, 1), x, _per_head(D), z), state.flatten(1, 2)
+
+
+def _chunk(
+    x: Tensor,
+    step: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    state: Tensor,
+    hidden: Tensor,
+    continues: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """One chunk. The leading axes inside are batch, group, and head within the group."""
+    by_group = state.shape[1:3]
+    B, C = B.float().transpose(1, 2), C.float().transpose(1, 2)
+    inputs = (x * step.unsqueeze(-1)).transpose(1, 2).unflatten(1, by_group)
+    total = (step * A).transpose(1, 2).cumsum(-1).unflatten(1, by_group)
+    # Masked before exp: towards the future the exponent is positive, and would overflow.
+    decay = (total.unsqueeze(-1) - total.unsqueeze(-2)).masked_fill_(hidden, -math.inf).exp_()
+    carried = total.exp() if continues is None else total.exp() * continues
+    y = (decay * (C @ B.mT).unsqueeze(2)) @ inputs
+    recalled = (state.flatten(2, 3) @ C.mT).unflatten(2, state.shape[2:4]).mT
+    y = torch.addcmul(y, recalled, carried.unsqueeze(-1))
+    added = (inputs * decay[..., -1, :, None]).mT.flatten(2, 3) @ B
+    state = torch.addcmul(added.view(state.shape), state, carried[..., -1, None, None])
+    return y.flatten(1, 2).transpose(1, 2), state
+
+
+def mamba2_step(
+    x: Float[Tensor, "batch heads width"],
+    dt: Float[Tensor, "batch heads"],
+    A: Float[Tensor, " heads"],
+    B: Float[Tensor, "batch groups state"],
+    C: Float[Tensor, "batch groups state"],
+    state: Float[Tensor, "batch heads width state"],
+    *,
+    D: Float[Tensor, "heads *width"] | None = None,
+    z: Float[Tensor, "batch heads width"] | None = None,
+    dt_bias: Float[Tensor, " heads"] | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = _NO_LIMIT,
+    mask: Bool[Tensor, " batch"] | None = None,
+) -> tuple[Float[Tensor, "batch heads width"], Float32[Tensor, "batch heads width state"]]:
+    """`mamba2_scan` for one token."""
+    batch, groups, size = B.shape
+    step = _step_size(dt, dt_bias, dt_softplus, dt_limit, mask)
+    kept = (state * (step * A).exp()[..., None, None]).reshape(batch, groups, -1, size)
+    kept.addcmul_((x * step.unsqueeze(-1)).reshape(batch, groups, -1, 1), B.float().unsqueeze(2))
+    y = (C.float().unsqueeze(2) @ kept.mT).view(x.shape)
+    return _skip_and_gate(y, x, _per_head(D), z), kept.view(state.shape)
+
+
+def mamba1_scan(
+    x: Float[Tensor, "batch seq channels"],
+    dt: Float[Tensor, "batch seq channels"],
+    A: Float[Tensor, "channels state"],
+    B: Float[Tensor, "batch seq state"],
+    C: Float[Tensor, "batch seq state"],
+    *,
+    D: Float[Tensor, " channels"] | None = None,
+    z: Float[Tensor, "batch seq channels"] | None = None,
+    dt_bias: Float[Tensor, " channels"] | None = None,
+    dt_softplus: bool = False,
+    initial_state: Float[Tensor, "batch channels state"] | None = None,
+    mask: Bool[Tensor, "batch seq"] | None = None,
+    segment_ids: Int[Tensor, "batch seq"] | None = None,
+    chunk_size: int | None = None,
+) -> tuple[Float[Tensor, "batch seq channels"], Float32[Tensor, "batch channels state"]]:
+    """The recurrence of `mamba2_scan` with a decay for each entry of the state.
+
+    That leaves no matmul form, so each token costs one multiply-add, and all else is computed a
+    chunk at a time.
+    """
+    step = _step_size(dt, dt_bias, dt_softplus, None, mask)
+    state = step.new_zeros(len(x), *A.shape) if initial_state is None else initial_state.float()
+    state, rates = state.mT, A.T.contiguous()  # The long axis goes last, where it vectorises.
+    chunk = chunk_size or (16 if x.device.type == "cpu" else 128)
+    continues = None
+    if segment_ids is not None:
+        continues = segment_ids == torch.cat([segment_ids[:, :1], segment_ids[:, :-1]], 1)
+    inputs, B, C = x * step, B.float(), C.float()
+    outputs = []
+    for start in range(0, x.shape[1], chunk):
+        span = slice(start, start + chunk)
+        decays = (step[:, span, None] * rates).exp_()
+        if continues is not None:
+            decays = decays * continues[:, span, None, None]
+        added = inputs[:, span, None] * B[:, span, :, None]
+        states = []
+        for decay, new in zip(decays.unbind(1), added.unbind(1), strict=True):
+            state = torch.addcmul(new, decay, state)
+            states.append(state)
+        outputs.append((C[:, span, None] @ torch.stack(states, 1)).squeeze(2))
+    return _skip_and_gate(torch.cat(outputs, 1), x, D, z), state.mT
+
+
+def mamba1_step(
+    x: Float[Tensor, "batch channels"],
+    dt: Float[Tensor, "batch channels"],
+    A: Float[Tensor, "channels state"],
+    B: Float[Tensor, "batch state"],
+    C: Float[Tensor, "batch state"],
+    state: Float[Tensor, "batch channels state"],
+    *,
+    D: Float[Tensor, " channels"] | None = None,
+    z: Float[Tensor, "batch channels"] | None = None,
+    dt_bias: Float[Tensor, " channels"] | None = None,
+    dt_softplus: bool = False,
+    mask: Bool[Tensor, " batch"] | None = None,
+) -> tuple[Float[Tensor, "batch channels"], Float32[Tensor, "batch channels state"]]:
+    """`mamba1_scan` for one token."""
+    step = _step_size(dt, dt_bias, dt_softplus, None, mask)
+    kept = state * (step.unsqueeze(-1) * A).exp_()
+    kept.addcmul_((x * step).unsqueeze(-1), B.float().unsqueeze(1))
+    return _skip_and_gate((C.float().unsqueeze(1) @ kept.mT).squeeze(1), x, D, z), kept
+
+
+def _step_size(
+    dt: Tensor,
+    bias: Tensor | None,
+    softplus: bool,
+    limit: tuple[float, float] | None,
+    mask: Tensor | None,
+) -> Tensor:
+    step = dt.float() if bias is None else dt.float() + bias
+    if softplus:
+        step = F.softplus(step)
+    if limit is not None and not (softplus and limit == _NO_LIMIT):
+        step = step.clamp(*limit)
+    return step if mask is None else step * mask.unsqueeze(-1)
+
+
+def _per_head(D: Tensor | None) -> Tensor | None:
+    return None if D is None else D.reshape(len(D), -1)
+
+
+def _skip_and_gate(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
+    if D is not None:
+        y = torch.addcmul(y, x.float(), D.float())
+    if z is not None:
+        y = y * F.silu(z.float())
+    return y.to(x.dtype)

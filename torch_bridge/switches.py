@@ -1,0 +1,49 @@
+"""The names of the fused operators and their switches. Commands read this before torch loads."""
+
+import argparse
+from collections.abc import Iterable
+
+from jaxmodel.errors import InputError, suggestion
+
+KERNELS = {
+    "rms_norm": "npu_rms_norm",
+    "add_rms_norm": "npu_add_rms_norm",
+    "rotary": "npu_rotary_mul",
+    "swiglu": "npu_swiglu",
+    "gelu": "npu_gelu",
+    "prefill_attention": "npu_fusion_attention",
+    "decode_attention": "npu_fused_infer_attention_score",
+    "gating": "npu_moe_gating_top_k_softmax",
+    "permute": "npu_moe_token_permute",
+    "unpermute": "npu_moe_token_unpermute",
+    "grouped_matmul": "npu_grouped_matmul",
+}
+"""Each operator that can be fused, and its kernel in torch_npu."""
+
+PLAIN_VARIABLE = "TORCH_BRIDGE_PLAIN_OPS"
+
+
+def parse_plain(names: str | Iterable[str], source: str) -> frozenset[str]:
+    """The operators that a switch names. `source` is what an error calls the switch."""
+    if isinstance(names, str):
+        names = names.replace(",", " ").split()
+    chosen = frozenset(names)
+    for name in sorted(chosen - {*KERNELS, "all"}):
+        raise InputError(f"{source}: {name!r} is not an operator; {suggestion(name, KERNELS)}")
+    return frozenset(KERNELS) if "all" in chosen else chosen
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags of a command that runs a model: `args.plain_ops` and `args.report_ops`."""
+    parser.add_argument(
+        "--plain-ops",
+        metavar="NAMES",
+        default="",
+        help=f"keep these operators off the NPU's fused path, as {PLAIN_VARIABLE} does: "
+        f"all, or some of {', '.join(KERNELS)}, with commas between",
+    )
+    parser.add_argument(
+        "--report-ops",
+        action="store_true",
+        help="at the end, print which path each operator took, and why",
+    )
