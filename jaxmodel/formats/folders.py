@@ -1,0 +1,144 @@
+"""Opening a model folder of any format, and writing one."""
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.errors import InputError, suggestion
+from jaxmodel.files import PathLike, new_folder, read_json
+from jaxmodel.formats.assets import ASSET_NAMES
+from jaxmodel.formats.hub import is_hub_id, locate
+from jaxmodel.formats.stored import StoredModel
+from jaxmodel.formats.tensors import DTYPES
+
+FORMATS = {
+    "native": "native",
+    "hf": "hf.folder",
+    "megatron": "megatron.checkpoint",
+    "blackmamba": "blackmamba.folder",
+    "state-spaces": "statespaces",
+}
+"""Each format's module. All have `read`, and all but the last have `write`."""
+
+WRITABLE = tuple(FORMATS)[:-1]
+
+# These are told apart by `matches(settings)` on their config.json, in this order.
+_WITH_CONFIG = ("native", "hf", "blackmamba", "state-spaces")
+
+
+def open_model(source: PathLike, **options: Any) -> StoredModel:
+    """Open a model folder of any format, or a hub id such as `owner/name[@revision]`.
+
+    The config, and every tensor's name and shape, are checked now; weights are read on demand.
+    `options` settle what a Megatron or BlackMamba checkpoint cannot tell by itself.
+    """
+    folder = locate(source, ["config.json"])
+    format = detect_format(folder)
+    module = _module(format)
+    if format == "megatron":
+        return _call(module.read, format, options, folder)
+    settings, config = _read_config(module, folder)
+    if is_hub_id(source):  # only now, so that a model we cannot run is refused before its download
+        folder = locate(source, ["config.json", *ASSET_NAMES, "model*.safetensors*"])
+        if not any(folder.glob("model*.safetensors")):
+            folder = locate(source, ["pytorch_model*.bin*"])
+    return _call(module.read, format, options, folder, settings, config)
+
+
+def open_config(source: PathLike, **options: Any) -> tuple[str, ModelConfig]:
+    """A model's format and config. Of a hub model, this fetches only `config.json`."""
+    folder = locate(source, ["config.json"])
+    format = detect_format(folder)
+    if is_hub_id(source) and not options:
+        return format, _read_config(_module(format), folder)[1]
+    return format, open_model(source, **options).config
+
+
+def write_model(
+    stored: StoredModel,
+    folder: PathLike,
+    *,
+    format: str = "native",
+    overwrite: bool = False,
+    **options: Any,
+) -> None:
+    """Write a model as "native", "hf", "megatron" or "blackmamba", whole or not at all.
+
+    `options` are the format's own, such as `family` for "hf".
+    """
+    if format not in WRITABLE:
+        raise InputError(f"cannot write the format {format!r}; {suggestion(format, WRITABLE)}")
+    with new_folder(folder, overwrite=overwrite) as scratch:
+        _call(_module(format).write, format, options, stored, scratch)
+
+
+def cast(stored: StoredModel, dtype: str) -> StoredModel:
+    """The model in another type. Routers and the scan's small weights stay float32."""
+    known = {dtype.name: dtype for dtype in DTYPES.values()}
+    if dtype not in known:
+        raise InputError(f"there is no weight type {dtype!r}; {suggestion(dtype, known)}")
+    specs = weight_specs(stored.config)
+
+    def read(name: str) -> np.ndarray:
+        weight = stored.read(name)
+        try:
+            with np.errstate(over="raise"):
+                return weight.astype(np.float32 if specs[name].float32 else known[dtype])
+        except FloatingPointError:
+            raise InputError(f"{name} has values too large for {dtype}; use bfloat16") from None
+
+    return dataclasses.replace(stored, read=read)
+
+
+def detect_format(folder: Path) -> str:
+    """The name of a folder's format."""
+    path = folder / "config.json"
+    if (folder / "metrics.jsonl").exists() and not path.exists():
+        raise InputError(
+            f"{folder} is a training run; make a model folder of it with: "
+            f"jaxmodel convert {folder} MODEL"
+        )
+    if path.exists() or path.is_symlink():
+        settings = read_json(path)
+        for format in _WITH_CONFIG:
+            if _module(format).matches(settings):
+                return format
+    if _module("megatron").detect(folder):
+        return "megatron"
+    if path.exists():
+        raise InputError(f"{path} is of no known format; a Hugging Face one needs a 'model_type'")
+    raise InputError(
+        f"{folder} is no model folder: it has neither a config.json nor a Megatron checkpoint"
+    )
+
+
+def _module(format: str) -> ModuleType:
+    return importlib.import_module(f"jaxmodel.formats.{FORMATS[format]}")
+
+
+def _read_config(module: ModuleType, folder: Path) -> tuple[dict[str, Any], ModelConfig]:
+    settings = read_json(folder / "config.json")
+    try:
+        return settings, module.read_config(settings)
+    except InputError as error:
+        raise InputError(f"{folder / 'config.json'}: {error}") from None
+
+
+def _call(function: Callable[..., Any], format: str, options: Mapping[str, Any], *args: Any) -> Any:
+    """Call a format's `read` or `write`, refusing an option that it does not take."""
+    parameters = inspect.signature(function).parameters.values()
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+        for name in options:
+            if name not in known:
+                fix = suggestion(name, known) if known else "leave it out"
+                raise InputError(f"the {format} format takes no option {name!r} here; {fix}")
+    return function(*args, **options)
