@@ -1,0 +1,95 @@
+"""Dropless dispatch in bounded memory, on one device.
+
+With M choices on a device and n peers, a round carries up to 2M / n rows to each peer, so buffers
+hold 2M rows however many peers there are. An even load takes one round. A skewed one takes more,
+and drops nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmodel.config import MLPConfig
+from jaxmodel.layers.linear import Weights
+from jaxmodel.moe.exchange import padded_round, plan_round, ragged_round
+from jaxmodel.moe.grouped import expert_mlp
+from jaxmodel.moe.rows import combine, sort_choices, spread
+
+HEADROOM = 2
+"""A round's quota for each peer, as a multiple of the even share."""
+
+
+def dispatch(
+    weights: Weights,
+    x: Float[Array, "tokens hidden"],
+    experts: Int[Array, "tokens k"],
+    gates: Float[Array, "tokens k"],
+    *,
+    config: MLPConfig,
+    platform: str,
+    peers: tuple[str, ...] = (),
+    mesh_axes: tuple[str, ...] = (),
+) -> tuple[Float[Array, "tokens hidden"], Int[Array, ""]]:
+    """The gated sum of each token's experts, and the number of rounds that it took.
+
+    `weights` are this device's experts. `experts` number those of all devices along the mesh axes
+    `peers`, and the number after the last means none.
+    """
+    mlp = functools.partial(expert_mlp, config=config, platform=platform)
+    count = jax.lax.axis_size(peers) if peers else 1
+    seating, sizes = sort_choices(experts, count * len(weights["up"]))
+    if count == 1:
+        return combine(mlp(weights, spread(x, seating), sizes), gates, seating), jnp.int32(1)
+
+    quota = -(-HEADROOM * experts.size // count)
+    counts = jax.lax.all_gather(sizes, peers).reshape(count, count, -1)
+    exchange = ragged_round if platform == "tpu" else padded_round
+
+    def one_round(number: Any, tables: tuple, inputs: tuple) -> Array:
+        (seating, counts), (weights, x, gates) = tables, inputs
+        plan = plan_round(counts, number, quota, peers)
+        return exchange(functools.partial(mlp, weights), x, gates, seating, plan)
+
+    if quota >= experts.size:
+        return one_round(0, (seating, counts), (weights, x, gates)), jnp.int32(1)
+    rounds = jax.lax.pmax(jnp.maximum(-(-counts.sum(-1).max() // quota), 1), mesh_axes)
+    return _sum_rounds(one_round, rounds, (seating, counts), (weights, x, gates)), rounds
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sum_rounds(one_round: Callable, rounds: Array, tables: tuple, inputs: tuple) -> Array:
+    """The sum over the rounds. Only the first keeps residuals; the others are recomputed.
+
+    The loops have a dynamic length, so rounds that are not needed cost nothing. Differentiating a
+    scan of conds would add a zero gradient to every weight for each of them.
+    """
+    return _forward(one_round, rounds, tables, inputs)[0]
+
+
+def _add_later_rounds(first: Any, rounds: Array, term: Callable[[Array], Any]) -> Any:
+    with jax.named_scope("extra_rounds"):
+        return jax.lax.fori_loop(
+            1, rounds, lambda number, total: jax.tree.map(jnp.add, total, term(number)), first
+        )
+
+
+def _forward(one_round: Callable, rounds: Array, tables: tuple, inputs: tuple) -> tuple:
+    first, pull_back = jax.vjp(functools.partial(one_round, 0, tables), inputs)
+    y = _add_later_rounds(first, rounds, lambda number: one_round(number, tables, inputs))
+    return y, (pull_back, rounds, tables, inputs)
+
+
+def _backward(one_round: Callable, residuals: tuple, cotangent: Array) -> tuple:
+    pull_back, rounds, tables, inputs = residuals
+
+    def gradients(number: Array) -> tuple:
+        return jax.vjp(functools.partial(one_round, number, tables), inputs)[1](cotangent)
+
+    return None, None, *_add_later_rounds(pull_back(cotangent), rounds, gradients)
+
+
+_sum_rounds.defvjp(_forward, _backward)

@@ -1,0 +1,111 @@
+"""One round of the exchange: rows travel to their experts' devices and back.
+
+Each device has sorted its choices by expert, so those for one peer form a run. A round carries
+the next `quota` rows of every run. All devices know all counts, so each works out the offsets.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmodel.moe.rows import Seating, combine, spread, take
+
+Experts = Callable[[Array, Array], Array]
+"""The local experts, as a function of rows sorted by expert and of each expert's row count."""
+
+
+class Round(NamedTuple):
+    """The blocks of one round. A block is the rows from one sender to one expert of a receiver."""
+
+    peers: tuple[str, ...]
+    quota: int
+    sizes: Int[Array, "senders receivers experts"]
+    sent_from: Int[Array, "senders receivers experts"]  # Its offset among the sorted rows.
+    sent_to: Int[Array, "senders receivers experts"]  # Its offset by expert, then by sender.
+
+
+def _starts(sizes: Array) -> Array:
+    return jnp.cumsum(sizes, axis=-1) - sizes
+
+
+def plan_round(
+    counts: Int[Array, "senders receivers experts"],
+    number: Int[Array, ""] | int,
+    quota: int,
+    peers: tuple[str, ...],
+) -> Round:
+    starts, low = _starts(counts), number * quota
+    first, end = (jnp.clip(x, low, low + quota) for x in (starts, starts + counts))
+    sizes = end - first
+    run_starts = _starts(counts.sum(-1))[..., None]
+    arriving = sizes.transpose(1, 2, 0)
+    sent_to = _starts(arriving.reshape(len(counts), -1)).reshape(arriving.shape).transpose(2, 0, 1)
+    sent_from = run_starts + jnp.minimum(first, counts.sum(-1, keepdims=True))
+    return Round(peers, quota, sizes, sent_from, sent_to)
+
+
+def ragged_round(
+    experts: Experts,
+    x: Float[Array, "tokens hidden"],
+    gates: Float[Array, "tokens k"],
+    seating: Seating,
+    plan: Round,
+) -> Float[Array, "tokens hidden"]:
+    """On a TPU only real rows travel, and each block lands in its place by expert."""
+    me = jax.lax.axis_index(plan.peers)
+
+    def move(rows: Array, height: int, sources: Array, targets: Array, sizes: Array) -> Array:
+        empty = jnp.zeros((height, rows.shape[1]), rows.dtype)
+        blocks = sources[me], sizes[me], targets[me], sizes[:, me]
+        return jax.lax.ragged_all_to_all(
+            rows, empty, *(block.ravel() for block in blocks), axis_name=plan.peers
+        )
+
+    there = plan.sent_from, plan.sent_to, plan.sizes
+    back = (blocks.swapaxes(0, 1) for blocks in (plan.sent_to, plan.sent_from, plan.sizes))
+    rows = move(spread(x, seating), len(plan.sizes) * plan.quota, *there)
+    rows = experts(rows, plan.sizes[:, me].sum(0))
+    return combine(move(rows, gates.size, *back), gates, seating)
+
+
+def padded_round(
+    experts: Experts,
+    x: Float[Array, "tokens hidden"],
+    gates: Float[Array, "tokens k"],
+    seating: Seating,
+    plan: Round,
+) -> Float[Array, "tokens hidden"]:
+    """Elsewhere each peer gets a full quota of rows, and the receiver sorts them by expert."""
+    me, count = jax.lax.axis_index(plan.peers), len(plan.sizes)
+    height = count * plan.quota
+    lanes = plan.quota * jnp.arange(count)[:, None]
+
+    sizes, starts = plan.sizes[me].sum(1), plan.sent_from[me, :, 0]
+    to_lane = _shift(seating.rows, starts, lanes[:, 0], sizes, height)
+    from_lane = _shift(jnp.arange(height), lanes[:, 0], starts, sizes, gates.size)
+    outgoing = Seating(to_lane, take(seating.choices, from_lane, gates.size))
+
+    sizes, by_expert = plan.sizes[:, me], plan.sent_to[:, me]
+    in_lane = lanes + _starts(sizes)
+    to_expert = _shift(jnp.arange(height), in_lane, by_expert, sizes, height)
+    from_expert = _shift(jnp.arange(height), by_expert.T, in_lane.T, sizes.T, height)
+
+    def swap(rows: Array) -> Array:
+        return jax.lax.all_to_all(rows, plan.peers, 0, 0, tiled=True)
+
+    rows = spread(swap(spread(x, outgoing)), Seating(to_expert[:, None], from_expert))
+    rows = experts(rows, sizes.sum(0))
+    rows = swap(spread(rows, Seating(from_expert[:, None], to_expert)))
+    return combine(rows, gates, outgoing)
+
+
+def _shift(index: Array, sources: Array, targets: Array, sizes: Array, nowhere: int) -> Array:
+    """Where rows go when blocks move from ascending `sources` to `targets`."""
+    sources, targets, sizes = sources.ravel(), targets.ravel(), sizes.ravel()
+    block = jnp.searchsorted(sources + sizes, index, side="right", method="compare_all")
+    offset = index - take(sources, block)
+    inside = (offset >= 0) & (offset < take(sizes, block))
+    return jnp.where(inside, take(targets, block) + offset, nowhere)

@@ -1,0 +1,65 @@
+"""The mixture of experts as a pure function, and its Flax module."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxmodel.config import MoEConfig
+from jaxmodel.layers.context import Context, Result, State
+from jaxmodel.layers.linear import Weights, linear
+from jaxmodel.layers.mlp import mlp
+from jaxmodel.layers.module import Branch
+from jaxmodel.moe.placement import apply_experts
+from jaxmodel.moe.router import route
+from jaxmodel.sharding import constrain
+from jaxmodel.sharding.axes import RESIDUAL
+
+_EXPERTS = "experts_"
+
+
+def mixture(
+    weights: Weights, x: Float[Array, "batch seq hidden"], config: MoEConfig, context: Context
+) -> tuple[Float[Array, "batch seq hidden"], dict[str, Array]]:
+    """The gated sum of each token's experts plus the shared MLP, and the router's statistics."""
+    mesh, jitter = context.mesh, config.router.jitter
+    with jax.named_scope("router"):
+        seen = x.astype(jnp.float32)
+        if context.train and jitter:
+            key = context.random_key("router jitter")
+            seen *= jax.random.uniform(key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)
+        routing = route(
+            constrain(linear(weights, "router", seen), mesh, RESIDUAL),
+            config.router,
+            expert_bias=weights.get("expert_bias"),
+            mask=context.mask,
+            train=context.train,
+        )
+    with jax.named_scope("experts"):
+        own = {k.removeprefix(_EXPERTS): w for k, w in weights.items() if k.startswith(_EXPERTS)}
+        served = jnp.where(routing.kept, routing.experts, config.experts)
+        y, rounds = apply_experts(own, x, served, routing.gates, config, mesh)
+    if config.shared:
+        with jax.named_scope("shared"):
+            shared = constrain(mlp(weights, x, config.shared, mesh, "shared_"), mesh, RESIDUAL)
+            if config.shared_gate:
+                shared *= jax.nn.sigmoid(linear(weights, "shared_router", x))
+            y += shared
+    aux = routing.statistics | {"rounds": rounds}
+    if context.taps:
+        aux |= {"experts": routing.experts, "scores": routing.scores}
+    return y, aux
+
+
+class MoE(Branch[MoEConfig]):
+    """A mixture of experts; see `MoEConfig` and `RouterConfig`.
+
+    The `aux` of `run` holds "loss", the weighted router losses to add to your own; the unweighted
+    "balance_loss" and "z_loss"; "load", the choices that each expert served; "dropped", those over
+    a capacity; and the "rounds" of dispatch. Taps add the chosen "experts" and their "scores".
+    """
+
+    config_type = MoEConfig
+
+    def _forward(self, x: Array, context: Context, state: State | None) -> Result:
+        y, aux = mixture(self._arrays(), x, self.config, context)
+        return Result(y, state, aux)

@@ -1,0 +1,107 @@
+"""From hidden states to each token's experts and gates, in float32."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmodel.config import RouterConfig
+from jaxmodel.moe.balance import balance_loss, sinkhorn, within_capacity
+
+_TINY = 1e-20
+
+
+class Routing(NamedTuple):
+    """The choices, best first. A choice is not `kept` if it was dropped or is padding's."""
+
+    experts: Int[Array, "batch seq k"]
+    gates: Float[Array, "batch seq k"]
+    kept: Bool[Array, "batch seq k"]
+    scores: Float[Array, "batch seq experts"]
+    statistics: dict[str, Array]
+
+
+def route(
+    logits: Float[Array, "batch seq experts"],
+    config: RouterConfig,
+    *,
+    expert_bias: Float[Array, " experts"] | None = None,
+    mask: Bool[Array, "batch seq"] | None = None,
+    train: bool = False,
+) -> Routing:
+    """Choose and gate as `config` says. Gradients flow through the gates and losses only."""
+    real = jnp.ones(logits.shape[:2], bool) if mask is None else mask
+    affinity = jax.nn.sigmoid(logits) if config.score == "sigmoid" else jax.nn.softmax(logits)
+    scores = logits if config.score == "softmax" else affinity
+    if expert_bias is not None:
+        scores = scores + expert_bias
+    if config.balance == "sinkhorn" and train:
+        ranking = scores = sinkhorn(logits, real, config)
+    elif config.groups:
+        ranking = _limit_to_groups(jax.lax.stop_gradient(scores), config)
+    else:  # The logits have the same order, and do not saturate.
+        ranking = logits if expert_bias is None else scores
+    experts = _largest(ranking, config.top_k)
+    picks = experts[..., None] == jnp.arange(logits.shape[-1])
+    chosen = picks.any(-2)
+
+    if config.score == "softmax":
+        gates = jax.nn.softmax(_pick(logits, picks))
+    else:
+        gates = _pick(affinity, picks)
+    gates = config.scale * (_normalized(gates) if config.normalize else gates)
+    served = chosen & real[..., None]
+    if config.capacity_factor:
+        by_expert = jnp.where(picks, gates[..., None], 0).sum(-2)
+        served = within_capacity(by_expert, chosen, real, config)
+        kept = (picks & served[..., None, :]).any(-1)
+    else:
+        kept = jnp.broadcast_to(real[..., None], experts.shape)
+
+    if config.score == "sigmoid" and config.top_k > 1:
+        affinity = _normalized(affinity)
+    balance = balance_loss(affinity, chosen, real, config)
+    squares = jnp.where(real, jnp.square(jax.nn.logsumexp(logits, axis=-1)), 0)
+    z = squares.sum() / jnp.maximum(real.sum(), 1)
+    terms = (config.balance_weight, balance), (config.z_weight, z)
+    statistics = {
+        "loss": sum((weight * term for weight, term in terms if weight), jnp.float32(0)),
+        "balance_loss": balance,
+        "z_loss": z,
+        "load": served.sum((0, 1), dtype=jnp.int32),
+        "dropped": (real[..., None] & ~kept).sum(dtype=jnp.int32),
+    }
+    return Routing(experts, jnp.where(kept, gates, 0), kept, scores, statistics)
+
+
+def _largest(values: Array, k: int) -> Array:
+    """The indices of the k largest values along the last axis; the lower one wins a tie.
+
+    Unlike `lax.top_k`, k passes of argmax need no sort and stay sharded like their input.
+    """
+    values, found = jax.lax.stop_gradient(values), []
+    for _ in range(k):
+        found.append(values.argmax(-1).astype(jnp.int32))
+        values = jnp.where(found[-1][..., None] == jnp.arange(values.shape[-1]), -jnp.inf, values)
+    return jnp.stack(found, axis=-1)
+
+
+def _pick(values: Array, picks: Array) -> Array:
+    """`take_along_axis` by one-hot rows, whose gradient needs no scatter."""
+    return jnp.where(picks, values[..., None, :], 0).sum(-1)
+
+
+def _normalized(x: Array) -> Array:
+    return x / (x.sum(-1, keepdims=True) + _TINY)
+
+
+def _limit_to_groups(scores: Array, config: RouterConfig) -> Array:
+    """The scores, with minus infinity outside each token's best groups."""
+    assert config.groups
+    assert config.top_groups
+    grouped = scores.reshape(*scores.shape[:-1], config.groups, -1)
+    best = _largest(grouped, config.top_k // config.top_groups)
+    worth = _pick(grouped, best[..., None] == jnp.arange(grouped.shape[-1])).sum(-1)
+    allowed = (_largest(worth, config.top_groups)[..., None] == jnp.arange(config.groups)).any(-2)
+    return jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
