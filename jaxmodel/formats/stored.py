@@ -29,3 +29,9 @@ class StoredModel:
     config: ModelConfig
     read: Callable[[str], np.ndarray]
     assets: Assets = dataclasses.field(default_factory=Assets)
+
+    def with_rope_length(self, rope_length: int | None) -> "StoredModel":
+        """The same weights under a config with this `rope_length`, if one is given."""
+        if rope_length is None:
+            return self
+        return dataclasses.replace(self, config=self.config.replace(rope_length=rope_length))

@@ -28,6 +28,14 @@ class Inputs(NamedTuple):
     cache: Cache | None = None
     key: PRNGKeyArray | None = None
 
+    @classmethod
+    def of(cls, mask: Any, segment_ids: Any, positions: Any, cache: Any, key: Any) -> "Inputs":
+        """Lists become arrays."""
+        arrays = (
+            np.asarray(x) if isinstance(x, list) else x for x in (mask, segment_ids, positions)
+        )
+        return cls._make((*arrays, cache, key))
+
     def check(self, batch: int, seq: int) -> None:
         """Raise on a wrong shape and, outside `jit`, on a cache that would overflow."""
         if batch == 0 or seq == 0:
@@ -90,6 +98,12 @@ class Call:
     def enter(self, x: Shaped[Array, "batch seq ..."]) -> Shaped[Array, "batch seq ..."]:
         """Move each row's real tokens to its front."""
         return x if self._order is None else _take(x, self._order)
+
+    def last(self, x: Shaped[Array, "batch seq ..."]) -> Shaped[Array, "batch 1 ..."]:
+        """Each row's last real token, in an array that is in the caller's order."""
+        if self._order is None or self.context.lengths is None:
+            return x[:, -1:]
+        return _take(x, _take(self._order, jnp.maximum(self.context.lengths[:, None] - 1, 0)))
 
     def leave(self, result: Result) -> Result:
         """Put tokens back where the caller had them, and advance the cache."""

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxmodel.config.training import Remat
 from jaxmodel.errors import InputError
 
 State = dict[str, Array]
@@ -59,6 +60,7 @@ class Context:
     train: bool = False
     key: PRNGKeyArray | None = None
     taps: bool = False
+    remat: Remat = "none"
 
     @property
     def mask(self) -> Bool[Array, "batch seq"] | None:

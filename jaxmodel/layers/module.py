@@ -1,7 +1,7 @@
 """The bases of the Flax modules. A module only holds weights, and a call mutates nothing."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
@@ -19,7 +19,7 @@ from jaxmodel.layers.cache import Cache, empty_cache, zero_state
 from jaxmodel.layers.calls import Call, Inputs
 from jaxmodel.layers.context import Context, Result, State, StateSpec
 from jaxmodel.layers.linear import scaled
-from jaxmodel.layers.weights import Slot, Source, random_source
+from jaxmodel.layers.weights import Slot, Source, random_source, require_room
 from jaxmodel.sharding import constrain, mesh_sizes
 from jaxmodel.sharding.axes import RESIDUAL
 from jaxmodel.sharding.explicit import as_auto, entering
@@ -55,8 +55,17 @@ class Module(nnx.Module):
         dtype: DTypeLike = "float32",
     ) -> None:
         """Draw float32 weights, already sharded over `mesh`. Calls compute in `dtype`."""
-        given = rngs if isinstance(rngs, _Given) else _Given(random_source(rngs), {})
-        self._build(config, given.source, as_auto(mesh), compute_dtype(dtype), **given.options)
+        mesh, dtype = as_auto(mesh), compute_dtype(dtype)
+        if isinstance(rngs, _Given):
+            self._build(config, rngs.source, mesh, dtype, **rngs.options)
+            return
+        if not (isinstance(config, ModelConfig) and isinstance(rngs, nnx.Rngs)):
+            raise InputError(f"{type(self).__name__} takes a ModelConfig, and rngs=nnx.Rngs(seed)")
+        key = rngs.params()
+        if not isinstance(key, jax.core.Tracer):
+            shapes = jax.tree.leaves(self._from_source(config, Slot.abstract, mesh, dtype))
+            require_room(4 * sum(shape.size for shape in shapes), mesh, "the weights")
+        self._build(config, random_source(key), mesh, dtype)
 
     @classmethod
     def _from_source(
@@ -86,6 +95,18 @@ class Module(nnx.Module):
         for _, module in nnx.iter_modules(self):
             if isinstance(module, Module):
                 yield from ((slot, getattr(module, name)) for name, slot in module._own)
+
+    def _weights(self) -> dict[str, Callable[[], Array]]:
+        """A reader for each weight, by its stored name. It slices a stack only when called."""
+
+        def read(variable: nnx.Variable, index: int | None) -> Array:
+            return variable.get_value() if index is None else variable.get_value()[index]
+
+        return {
+            name: functools.partial(read, variable, index if slot.stacked else None)
+            for slot, variable in self._slots()
+            for index, name in enumerate(slot.names)
+        }
 
     def _empty_states(self, batch_size: int, max_length: int) -> Any:
         raise NotImplementedError
@@ -118,11 +139,11 @@ class HiddenModule(Module):
         """The states after an update. Most updates are simply the new states."""
         return update
 
-    def _advance(self, x: Array, call: Call, cache: Cache | None) -> Result:
+    def _advance(self, x: Array, context: Context, cache: Cache | None) -> Result:
+        """The result, with the new states in the place of the cache."""
         states = cache.states if cache else None
-        hidden, update, aux = self._apply(x, call.context, states)
-        states = self._commit(states, update, call.context) if cache else None
-        return call.leave(Result(hidden, states, aux))
+        hidden, update, aux = self._apply(x, context, states)
+        return Result(hidden, states and self._commit(states, update, context), aux)
 
     def __call__(
         self, x: Float[Array, "batch seq hidden"], **options: Any
@@ -147,7 +168,7 @@ class HiddenModule(Module):
         """Returns `(hidden, cache, aux)`. The options are those of `Model.__call__`."""
         if x.ndim != 3 or x.shape[-1] != self.hidden_size:
             raise InputError(f"x must be (batch, seq, {self.hidden_size}), not {x.shape}")
-        inputs = Inputs(mask, segment_ids, positions, cache, key)
+        inputs = Inputs.of(mask, segment_ids, positions, cache, key)
         inputs.check(*x.shape[:2])
         return entering(functools.partial(_run, train=train, taps=taps), self, x, inputs)
 
@@ -157,7 +178,7 @@ def _run(module: HiddenModule, x: Array, inputs: Inputs, *, train: bool, taps: b
     call = Call(
         inputs, x.shape, mesh=module.mesh, rope_seq_len=module._rope_seq_len, train=train, taps=taps
     )
-    return module._advance(call.enter(x), call, inputs.cache)
+    return call.leave(module._advance(call.enter(x), call.context, inputs.cache))
 
 
 class Branch(HiddenModule, Generic[SomeBranch]):

@@ -5,6 +5,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxmodel.config import MoEConfig
 from jaxmodel.config.dense import BranchConfig
 from jaxmodel.config.weights import Init, WeightSpec
-from jaxmodel.errors import InputError
+from jaxmodel.memory import host_memory, require_memory
 from jaxmodel.sharding import mesh_sizes, sharding
 from jaxmodel.sharding.axes import CUT_EXPERT_RULES, RULES
 
@@ -55,6 +56,10 @@ class Slot:
     def shape(self) -> tuple[int, ...]:
         return (len(self.names),) * self.stacked + self.spec.shape
 
+    def abstract(self) -> Any:
+        """A float32 stand-in for the array, which allocates nothing."""
+        return jax.ShapeDtypeStruct(self.shape, jnp.float32, sharding=self.sharding)
+
     def variable(self, value: Array) -> nnx.Variable:
         return nnx.Param(value) if self.spec.trainable else Buffer(value)
 
@@ -63,11 +68,17 @@ Source = Callable[[Slot], Array]
 """Where a module under construction gets its arrays."""
 
 
-def random_source(rngs: nnx.Rngs) -> Source:
+def require_room(size: int, mesh: Mesh | None, what: str) -> None:
+    """Refuse `size` bytes that would not fit even if they were spread evenly over the mesh."""
+    devices = mesh.local_devices if mesh else jax.local_devices()[:1]
+    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
+    room = limit * len(devices) if limit else host_memory()
+    share = size * len(devices) // (mesh.size if mesh else 1)
+    require_memory(share, room, what, "make it smaller, or spread it over a larger mesh")
+
+
+def random_source(key: PRNGKeyArray) -> Source:
     """Initial float32 weights. They depend on the seed and the name, never on the mesh."""
-    if not isinstance(rngs, nnx.Rngs):
-        raise InputError(f"rngs must be like nnx.Rngs(0), not {rngs!r}")
-    key = rngs.params()
 
     def source(slot: Slot) -> Array:
         salt = jnp.uint32(zlib.crc32(slot.names[0].encode()))

@@ -1,0 +1,1 @@
+"""Speed, measured as ratios beside peers in the same run. Run `python -m benchmarks`."""

@@ -1,0 +1,62 @@
+"""`python -m benchmarks [TOPIC ...]`: print a table, and write JSON and a plot."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+TOPICS = sorted(p.stem for p in HERE.glob("*.py") if re.search(r"^def rows\(", p.read_text(), re.M))
+
+
+def measure(topic: str, out: Path) -> None:
+    import jax
+
+    from benchmarks import harness, report
+
+    print(f"\n## {topic}\n\n{report.HEADER}", flush=True)
+    rows = []
+    for row in importlib.import_module(f"benchmarks.{topic}").rows():
+        print(report.table_line(row), flush=True)
+        rows.append(dataclasses.asdict(row))
+    machine = (
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, jax {jax.__version__}; measured "
+        f"limits {harness.matmul_rate() / 1e9:.0f} GFLOP/s and {harness.bandwidth() / 1e9:.0f} GB/s"
+    )
+    print(f"\n{machine}")
+    (out / f"{topic}.json").write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))
+
+
+def draw(out: Path) -> None:
+    from benchmarks import harness, report
+
+    results = [json.loads(p.read_text()) for t in TOPICS if (p := out / f"{t}.json").exists()]
+    rows = [harness.Row(**row) for result in results for row in result["rows"]]
+    if rows:
+        report.plot(rows, results[0]["machine"], out / "speed.png")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("topics", nargs="*", metavar="TOPIC", help=f"of {', '.join(TOPICS)}")
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="the results' folder")
+    args = parser.parse_args()
+    if unknown := set(args.topics) - set(TOPICS):
+        parser.error(f"no topic {', '.join(unknown)}; choose from {', '.join(TOPICS)}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    if len(args.topics) == 1:
+        measure(args.topics[0], args.out)
+        draw(args.out)
+        return 0
+    # A process for each topic: no thread pool or memory carries over, and a TPU is free again.
+    command = [sys.executable, "-m", "benchmarks", "--out", str(args.out)]
+    return max(subprocess.call([*command, topic]) for topic in args.topics or TOPICS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,104 @@
+"""The attention branch: projections, rotation and the KV cache."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxmodel.attention.blocked import Earlier, blocked_attention
+from jaxmodel.attention.paths import causal_attention
+from jaxmodel.config import AttentionConfig
+from jaxmodel.layers.context import Context, Result, State, StateSpec
+from jaxmodel.layers.linear import Weights, linear, scaled
+from jaxmodel.layers.module import Branch
+from jaxmodel.layers.norm import norm
+from jaxmodel.rope import apply_rope
+from jaxmodel.sharding import constrain, mesh_sizes
+
+
+def attention(
+    weights: Weights,
+    x: Float[Array, "batch seq hidden"],
+    config: AttentionConfig,
+    context: Context,
+    state: State | None,
+) -> Result:
+    """The branch's output and, given a cache, the new keys and values to write into it."""
+    mesh = context.mesh
+    x = constrain(x, mesh, ("batch", "seq", None))
+
+    def project(name: str, factor: float = 1.0) -> Array:
+        y = scaled(linear(weights, f"{name}_proj", x), factor)
+        y = constrain(y, mesh, ("batch", "seq", "heads", None))
+        if name != "v" and config.qk_norm:
+            y = norm(weights, f"{name}_norm", y, config.qk_norm)
+        if name != "v" and config.rope:
+            y = apply_rope(y, context.positions, config.rope, seq_len=context.rope_seq_len)
+        return y.swapaxes(1, 2)
+
+    q, k, v = project("q") * config.score_scale, project("k", config.key_scale), project("v")
+    copies = _copies(config, mesh_sizes(mesh).tp)
+    k, v = (jnp.repeat(y, copies, axis=1) for y in (k, v))
+    out = _attend(q, k, v, config, context, state).swapaxes(1, 2)
+    out = constrain(out, mesh, ("batch", "seq", "heads", None))
+    return Result(linear(weights, "out_proj", out, axes=2), state and {"k": k, "v": v}, {})
+
+
+def _copies(config: AttentionConfig, tp: int) -> int:
+    """With fewer KV heads than `tp`, each shard holds a copy of the one that it reads."""
+    return max(tp // config.kv_heads, 1)
+
+
+def _attend(
+    q: Array, k: Array, v: Array, config: AttentionConfig, context: Context, state: State | None
+) -> Array:
+    drops = context.train and config.dropout > 0
+    if not (state or drops):
+        return causal_attention(q, k, v, context.segment_ids, context.mesh)
+
+    def dropout(weights: Array, number: Array) -> Array:
+        return context.fold(number).dropout(weights, config.dropout)
+
+    earlier = None
+    if state and context.past:
+        slots = jnp.arange(state["k"].shape[2])
+        visible = (slots >= context.past.start[:, None]) & (slots < context.past.length[:, None])
+        earlier = Earlier(state["k"], state["v"], visible)
+    # Outside shard_map, so that dropout draws the same bits on every mesh.
+    q, k, v = (constrain(y, context.mesh, ("batch", "heads", None, None)) for y in (q, k, v))
+    return blocked_attention(
+        q, k, v, context.segment_ids, earlier=earlier, dropout=dropout if drops else None
+    )
+
+
+class Attention(Branch[AttentionConfig]):
+    """Causal grouped-query attention; see `AttentionConfig`.
+
+    It maps (batch, seq, hidden) to the same shape. `segment_ids` keep documents apart.
+    """
+
+    config_type = AttentionConfig
+
+    def _forward(self, x: Array, context: Context, state: State | None) -> Result:
+        return attention(self._arrays(), x, self.config, context, state)
+
+    def _state_specs(self, max_length: int) -> dict[str, StateSpec]:
+        heads = self.config.kv_heads * _copies(self.config, mesh_sizes(self.mesh).tp)
+        shape = (heads, max_length, self.config.head_dim)
+        return dict.fromkeys("kv", StateSpec(shape, ("kv_heads", None, None), self.dtype))
+
+    def _forget(self, state: State, rows: Bool[Array, " batch"]) -> State:
+        return state  # `Past.start` already hides the earlier documents.
+
+    def _commit(self, states: State, update: State, context: Context) -> State:
+        """Write after the scan over layers, so that the stacked cache is updated in place."""
+        assert context.past is not None
+
+        def write(row: Array, new: Array, start: Array) -> Array:
+            slots = start + jnp.arange(new.shape[-2])
+            return row.at[..., slots, :].set(
+                new, mode="drop", indices_are_sorted=True, unique_indices=True
+            )
+
+        batch_axis = states["k"].ndim - 4
+        write_rows = jax.vmap(write, (batch_axis, batch_axis, 0), batch_axis)
+        return {name: write_rows(states[name], update[name], context.past.length) for name in "kv"}

@@ -1,0 +1,28 @@
+"""`jaxmodel generate`."""
+
+from collections.abc import Sequence
+
+from jaxmodel import prompting
+from jaxmodel.cli import _runtime
+from jaxmodel.config import MeshConfig
+from jaxmodel.console import Parser
+
+
+def main(words: Sequence[str]) -> None:
+    parser = Parser(
+        "jaxmodel generate",
+        "Continue prompts in JAX. MODEL may also be a run folder.",
+        'jaxmodel generate runs/tiny --prompt "The " --max-new-tokens 100',
+    )
+    prompting.add_arguments(parser)
+    parser.add_argument("--mesh", metavar="SIZES", help="spread the model over devices: tp=2,ep=2")
+    args = parser.parse_args(words)
+    sizes = MeshConfig.parse(args.mesh) if args.mesh else None
+    _runtime.prepare(sizes.devices if sizes else 1)
+
+    from jaxmodel.checkpoint import load
+    from jaxmodel.sharding import make_mesh
+
+    mesh = make_mesh(**sizes.to_dict()) if sizes else None
+    model = load(args.model, dtype=args.dtype, mesh=mesh, rope_length=args.rope_length)
+    prompting.run(args, model.config, model.assets, model.generate)

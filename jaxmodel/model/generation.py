@@ -1,0 +1,127 @@
+"""Generation: a compiled prefill, then a compiled loop that decodes."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxmodel.config.sampling import Sampling
+from jaxmodel.layers.cache import Cache
+from jaxmodel.sharding import constrain
+
+if TYPE_CHECKING:
+    from jaxmodel.model.language import Model
+
+# Lengths are rounded up to a few sizes, so that a new prompt seldom needs a new program.
+_SMALLEST_PIECE, _SMALLEST_CACHE = 32, 128
+_STEPS_PER_CALL = 256
+
+
+class _Draw(NamedTuple):
+    """The options that shape the compiled program."""
+
+    greedy: bool
+    top_k: int | None
+    top_p: float | None
+    stop_tokens: tuple[int, ...]
+
+
+def generate(
+    model: "Model",
+    tokens: Any,
+    mask: Any,
+    sampling: Sampling,
+    on_token: Callable[[np.ndarray], None] | None,
+) -> Int[Array, "batch total"]:
+    prompts = np.asarray(tokens)
+    real = np.ones(prompts.shape, bool) if mask is None else np.asarray(mask, bool)
+    steps = sampling.steps(model.config, prompts, real)
+    if steps == 0:
+        return jnp.asarray(prompts)
+    draw = _Draw(not sampling.temperature, sampling.top_k, sampling.top_p, sampling.stop_tokens)
+    noise = (np.uint32(sampling.seed), np.float32(sampling.temperature))
+    room = _rounded(int(real.sum(1).max()) + steps, _SMALLEST_CACHE)
+    cache, last = model.init_cache(len(prompts), room), np.zeros(len(prompts), np.int32)
+    for start in range(0, prompts.shape[1], sampling.prefill_chunk):
+        piece = [x[:, start : start + sampling.prefill_chunk] for x in (prompts, real)]
+        width = piece[0].shape[1]
+        extra = min(_rounded(width, _SMALLEST_PIECE), sampling.prefill_chunk) - width
+        ids, seen = (np.pad(x, ((0, 0), (0, extra))) for x in piece)
+        cache, last = _prefill(model, cache, last, ids.astype(np.int32), seen, noise, draw)
+        last = np.asarray(last)
+
+    new, done = [last[:, None]], 1
+    while True:
+        last = new[-1][:, -1]
+        if on_token:
+            on_token(last)
+        if done == steps or np.isin(last, draw.stop_tokens).all():
+            return jnp.asarray(np.concatenate([prompts, *new], axis=1))
+        wanted = 1 if on_token else min(steps - done, _STEPS_PER_CALL)
+        cache, block, count = _decode(model, cache, last, done, wanted, noise, draw)
+        new.append(np.asarray(block)[:, : int(count)])
+        done += int(count)
+
+
+def _rounded(length: int, smallest: int) -> int:
+    """The next power of two or, from 4096 on, the next multiple of it."""
+    return max(smallest, min(1 << (length - 1).bit_length(), -(-length // 4096) * 4096))
+
+
+@functools.partial(jax.jit, static_argnames="draw", donate_argnames="cache")
+def _prefill(
+    model: "Model", cache: Cache, last: Array, tokens: Array, mask: Array, noise: Any, draw: _Draw
+) -> tuple[Any, Array]:
+    out = model(tokens, mask=mask, cache=cache, logits="last")
+    # A row whose prompt ended in an earlier piece keeps the token that it drew there.
+    chosen = jnp.where(mask.any(1), _choose(out.logits, noise, 0, draw), last)
+    return out.cache, constrain(chosen, model.mesh, (None,))
+
+
+@functools.partial(jax.jit, static_argnames="draw", donate_argnames="cache")
+def _decode(
+    model: "Model", cache: Cache, last: Array, done: int, wanted: int, noise: Any, draw: _Draw
+) -> tuple[Cache, Array, Array]:
+    def stopped(tokens: Array) -> Array:
+        return jnp.isin(tokens, jnp.array(draw.stop_tokens, jnp.int32))
+
+    def unfinished(state: tuple) -> Array:
+        _, last, _, count = state
+        return (count < wanted) & ~stopped(last).all()
+
+    def step(state: tuple) -> tuple:
+        cache, last, block, count = state
+        out = model(last[:, None], cache=cache)
+        last = jnp.where(stopped(last), last, _choose(out.logits, noise, done + count, draw))
+        return out.cache, last, block.at[:, count].set(last), count + 1
+
+    block = jnp.zeros((len(last), _STEPS_PER_CALL), jnp.int32)
+    cache, _, block, count = jax.lax.while_loop(unfinished, step, (cache, last, block, 0))
+    return cache, constrain(block, model.mesh, (None, None)), count
+
+
+def _choose(logits: Any, noise: Any, step: Any, draw: _Draw) -> Int[Array, " batch"]:
+    if draw.greedy:
+        return logits[:, 0].argmax(-1).astype(jnp.int32)
+    seed, temperature = noise
+    key = jax.random.fold_in(jax.random.key(seed), step)
+    return sample(logits[:, 0] / temperature, key, draw.top_k, draw.top_p)
+
+
+def sample(
+    logits: Float[Array, "batch vocab"], key: PRNGKeyArray, top_k: int | None, top_p: float | None
+) -> Int[Array, " batch"]:
+    """Draw among the `top_k` likeliest tokens, then the fewest whose share reaches `top_p`."""
+    if top_k is None and top_p is None:
+        return jax.random.categorical(key, logits).astype(jnp.int32)
+    vocab = logits.shape[-1]
+    ranked, tokens = jax.lax.top_k(logits, min(top_k or vocab, vocab))
+    if top_p is not None:
+        shares = jax.nn.softmax(ranked)
+        ranked = jnp.where(shares.cumsum(-1) - shares < top_p, ranked, -jnp.inf)
+    ranks = jax.random.categorical(key, ranked)
+    return jnp.take_along_axis(tokens, ranks[:, None], axis=1)[:, 0]

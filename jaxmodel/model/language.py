@@ -1,0 +1,166 @@
+"""The language model: embedding, stack and head."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.config.sampling import Sampling
+from jaxmodel.config.training import Remat
+from jaxmodel.config.weights import vocabulary_specs
+from jaxmodel.errors import InputError
+from jaxmodel.formats.stored import Assets
+from jaxmodel.layers.cache import Cache
+from jaxmodel.layers.calls import Call, Inputs
+from jaxmodel.layers.module import Module
+from jaxmodel.layers.weights import Slot, Source
+from jaxmodel.model import generation
+from jaxmodel.model.layer import Layer
+from jaxmodel.model.stack import Stack
+from jaxmodel.model.vocabulary import check_tokens, embed, head, project
+from jaxmodel.sharding import constrain
+from jaxmodel.sharding.explicit import entering
+
+Logits = Literal["all", "last", "none"]
+
+
+class Output(NamedTuple):
+    """What a call of the model returns.
+
+    Attributes:
+        logits: In float32. With `logits="last"`, those of each row's last real token alone.
+        hidden: The hidden states after the final norm.
+        cache: The cache after these tokens, if one was given.
+        aux: "loss" is the sum of the routers' weighted losses. Router statistics and, if asked
+            for, taps are under names such as "layers.3.moe.load" and "layers.3".
+    """
+
+    logits: Float[Array, "batch #seq vocab"] | None
+    hidden: Float[Array, "batch seq hidden"]
+    cache: Cache | None
+    aux: dict[str, Array]
+
+
+class Model(Module):
+    """A language model. It is a pytree: pass it through `jax.jit`, `jax.grad` or `nnx.split`."""
+
+    def _build(
+        self,
+        config: ModelConfig,
+        source: Source,
+        mesh: Mesh | None,
+        dtype: jnp.dtype,
+        assets: Assets | None = None,
+    ) -> None:
+        super()._build(config, source, mesh, dtype)
+        self.config = config
+        self.assets = assets or Assets()
+        self.stack = Stack._from_source(config, source, mesh, dtype)
+        specs = vocabulary_specs(config)
+        self._hold({name: Slot.placed([name], spec, mesh) for name, spec in specs.items()}, source)
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        """See `Stack.layers`."""
+        return self.stack.layers
+
+    def _empty_states(self, batch_size: int, max_length: int) -> Any:
+        return self.stack._empty_states(batch_size, max_length)
+
+    def __call__(
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        *,
+        mask: Bool[ArrayLike, "batch seq"] | None = None,
+        segment_ids: Int[ArrayLike, "batch seq"] | None = None,
+        positions: Int[ArrayLike, "batch seq"] | None = None,
+        cache: Cache | None = None,
+        train: bool = False,
+        key: PRNGKeyArray | None = None,
+        logits: Logits = "all",
+        taps: bool = False,
+    ) -> Output:
+        """Run the model.
+
+        Args:
+            mask: True on real tokens. A row gives what it would give without its padding.
+            segment_ids: A change of id starts a new document, which sees nothing before it.
+            positions: By default they count real tokens, and restart with each document.
+            cache: From `init_cache` or an earlier call. Overrunning it raises; under `jit` it
+                sets `cache.overflowed` and gives NaN.
+            train: Switches on dropout, jitter, Sinkhorn routing and the routers' losses.
+            key: The randomness for dropout and jitter.
+            taps: Put every branch's and layer's output into `aux`.
+        """
+        if logits not in ("all", "last", "none"):
+            raise InputError(f'logits must be "all", "last" or "none", not {logits!r}')
+        inputs = Inputs.of(mask, segment_ids, positions, cache, key)
+        return self._call(tokens, inputs, train=train, logits=logits, taps=taps)
+
+    def _call(self, tokens: Any, inputs: Inputs, **options: Any) -> Output:
+        tokens = check_tokens(tokens, inputs, self.config)
+        return entering(functools.partial(_forward, **options), self, tokens, inputs)
+
+    def generate(
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        *,
+        max_new_tokens: int = 32,
+        mask: Bool[ArrayLike, "batch seq"] | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        stop_tokens: Sequence[int] = (),
+        prefill_chunk: int = 512,
+        on_token: Callable[[np.ndarray], None] | None = None,
+    ) -> Int[Array, "batch total"]:
+        """The prompts followed by new tokens: greedy, or sampled if `temperature` is above 0.
+
+        A row that has produced one of `stop_tokens` repeats it, and generation ends when all rows
+        have. Prompts are read `prefill_chunk` tokens at a time, which bounds the memory.
+        `on_token` is called with each step's tokens as they come.
+        """
+        sampling = Sampling(
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop_tokens=tuple(stop_tokens),
+            prefill_chunk=prefill_chunk,
+        )
+        return generation.generate(self, tokens, mask, sampling, on_token)
+
+
+@functools.partial(jax.jit, static_argnames=("train", "logits", "taps", "remat"))
+def _forward(
+    model: Model,
+    tokens: Array,
+    inputs: Inputs,
+    *,
+    train: bool,
+    logits: Logits,
+    taps: bool = False,
+    remat: Remat = "none",
+) -> Output:
+    config, mesh, weights = model.config, model.mesh, model._arrays()
+    settings = {"train": train, "taps": taps, "remat": remat}
+    call = Call(inputs, tokens.shape, mesh=mesh, rope_seq_len=config.rope_seq_len, **settings)
+    x = embed(weights, call.enter(tokens), config, call.context, model.dtype)
+    result = model.stack._advance(x, call.context, inputs.cache)
+    if taps:
+        result.aux["embedding"] = x
+    hidden, cache, aux = call.leave(result)
+    if logits == "none":
+        return Output(None, hidden, cache, aux)
+    wanted = call.last(hidden) if logits == "last" else hidden
+    wanted = constrain(wanted, mesh, ("batch", "seq", None))
+    scores = project(head(weights, mesh, model.dtype), wanted, config)
+    return Output(constrain(scores, mesh, ("batch", "seq", "vocab")), hidden, cache, aux)

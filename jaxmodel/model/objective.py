@@ -1,0 +1,114 @@
+"""The training loss."""
+
+import functools
+import typing
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from jaxmodel.config.training import Remat
+from jaxmodel.errors import InputError, suggestion
+from jaxmodel.layers.calls import Inputs
+from jaxmodel.model.language import Model
+from jaxmodel.model.vocabulary import head, project
+from jaxmodel.sharding import constrain, mesh_sizes, target_platform
+from jaxmodel.sharding.explicit import entering
+
+_BATCH_KEYS = ("tokens", "targets", "weights", "mask", "segment_ids", "positions")
+# How many logits a device holds at a time. Each chunk also reduces the head's gradient across
+# devices, so accelerators take larger ones.
+_CHUNK_ON_CPU, _CHUNK = 2**23, 2**27
+
+
+def loss(
+    model: Model,
+    batch: Mapping[str, ArrayLike],
+    key: PRNGKeyArray | None = None,
+    *,
+    train: bool = True,
+    remat: Remat = "none",
+    normalizer: ArrayLike | None = None,
+) -> tuple[Float[Array, ""], dict[str, Array]]:
+    """The mean cross-entropy plus the routers' weighted losses, and the metrics.
+
+    Args:
+        batch: (batch, seq) arrays: "tokens" and, optionally, "targets", "weights" (of each
+            target), "mask", "segment_ids" and "positions". Without "targets", each token
+            predicts the next real token of its document.
+        remat: What the backward pass recomputes; see `TrainConfig`.
+        normalizer: Divides the summed cross-entropy in place of the summed weights, so that
+            the parts of a larger batch add up exactly.
+    """
+    for name in batch:
+        if name not in _BATCH_KEYS:
+            raise InputError(f"unknown batch key {name!r}; {suggestion(name, _BATCH_KEYS)}")
+    if "tokens" not in batch:
+        raise InputError('the batch needs "tokens", of shape (batch, seq)')
+    if remat not in typing.get_args(Remat):
+        raise InputError(f"remat cannot be {remat!r}; {suggestion(remat, typing.get_args(Remat))}")
+    arrays = {name: jnp.asarray(value) for name, value in batch.items()}
+    for name, value in arrays.items():
+        if value.shape != arrays["tokens"].shape:
+            raise InputError(f"{name} is {value.shape}, and tokens {arrays['tokens'].shape}")
+    inputs = Inputs.of(
+        arrays.get("mask"), arrays.get("segment_ids"), arrays.get("positions"), None, key
+    )
+    out = model._call(arrays["tokens"], inputs, train=train, logits="none", remat=remat)
+    total, count = entering(_summed_cross_entropy, model, out.hidden, arrays)
+    divisor = count if normalizer is None else jnp.asarray(normalizer)
+    cross_entropy = total / jnp.where(divisor > 0, divisor, 1)
+    metrics = {"cross_entropy": cross_entropy, "tokens": count, "router_loss": out.aux["loss"]}
+    metrics |= {name: value for name, value in out.aux.items() if name.split(".")[-1] != "loss"}
+    return cross_entropy + out.aux["loss"], metrics
+
+
+def _targets(batch: Mapping[str, Array]) -> tuple[Int[Array, "b l"], Float[Array, "b l"]]:
+    tokens = batch["tokens"]
+    real = batch.get("mask", jnp.ones(tokens.shape)).astype(bool)
+    weights = batch.get("weights", jnp.ones(tokens.shape)).astype(jnp.float32) * real
+    if "targets" in batch:
+        return batch["targets"], weights
+    length = tokens.shape[1]
+    places = jnp.where(real, jnp.arange(length), length)
+    following = jnp.pad(places[:, 1:], ((0, 0), (0, 1)), constant_values=length)
+    following = jax.lax.cummin(following, axis=1, reverse=True)
+    take = functools.partial(jnp.take_along_axis, indices=following, axis=1, mode="clip")
+    ids = batch.get("segment_ids", jnp.zeros_like(tokens))
+    return take(tokens), weights * (following < length) * (take(ids) == ids)
+
+
+@jax.jit
+def _summed_cross_entropy(
+    model: Model, hidden: Array, batch: Mapping[str, Array]
+) -> tuple[Array, Array]:
+    """Sums over chunks of the sequence, whose logits the backward pass computes again."""
+    mesh, vocab, sizes = model.mesh, model.config.vocab_size, mesh_sizes(model.mesh)
+    targets, weights = _targets(batch)
+    rows, length = targets.shape
+    shards = sizes.cp if length % sizes.cp == 0 else 1
+    budget = _CHUNK_ON_CPU if target_platform(mesh) == "cpu" else _CHUNK
+    chunks = min(-(-rows * length * vocab // (sizes.devices * budget)), length // shards)
+    projection = head(model._arrays(), mesh, model.dtype)
+
+    def cut(x: Array) -> Array:
+        """(chunks, batch, shards, tokens, ...): every chunk takes a part of each cp shard."""
+        x = x.reshape(rows, shards, -1, *x.shape[2:])
+        x = jnp.pad(x, [(0, -x.shape[2] % chunks if axis == 2 else 0) for axis in range(x.ndim)])
+        x = jnp.moveaxis(x.reshape(rows, shards, chunks, -1, *x.shape[3:]), 2, 0)
+        return constrain(x, mesh, (None, "batch", "seq") + (None,) * (x.ndim - 3))
+
+    def chunk_loss(chunk: tuple[Array, ...]) -> Array:
+        hidden, targets, weights = chunk
+        logits = project(projection, hidden, model.config)
+        logits = constrain(logits, mesh, ("batch", "seq", None, "vocab"))
+        # A comparison in place of a gather keeps the vocabulary sharded.
+        chosen = jnp.where(jnp.arange(vocab) == targets[..., None], logits, 0).sum(-1)
+        chosen = jnp.where((targets >= 0) & (targets < vocab) | (weights == 0), chosen, jnp.nan)
+        return ((jax.nn.logsumexp(logits, -1) - chosen) * weights).sum()
+
+    parts = (cut(hidden), cut(targets), cut(weights))
+    if chunks == 1:
+        return chunk_loss(tuple(x[0] for x in parts)), weights.sum()
+    return jax.lax.map(jax.checkpoint(chunk_loss), parts).sum(), weights.sum()

@@ -1,0 +1,64 @@
+"""Between a model and its weights by name."""
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxmodel.config import ModelConfig, count_parameters
+from jaxmodel.console import track
+from jaxmodel.formats.stored import StoredModel
+from jaxmodel.layers.module import Module, compute_dtype
+from jaxmodel.layers.weights import Slot, require_room
+from jaxmodel.model.language import Model
+
+
+def abstract_model(
+    config: ModelConfig, *, mesh: Mesh | None = None, dtype: DTypeLike = "float32"
+) -> Model:
+    """A model of float32 shapes with shardings, which allocates nothing."""
+    return Model._from_source(config, Slot.abstract, mesh, dtype)
+
+
+def from_stored(
+    stored: StoredModel, *, dtype: DTypeLike = "float32", mesh: Mesh | None = None
+) -> Model:
+    """Read one array at a time, straight into its shards. Weights take the type `dtype`."""
+    size = count_parameters(stored.config) * compute_dtype(dtype).itemsize
+    require_room(size, mesh, "the weights")
+    slots = [slot for slot, _ in abstract_model(stored.config, mesh=mesh)._slots()]
+    arrays = {
+        slot.names: _read(stored, slot, compute_dtype(dtype)) for slot in track(slots, "loading")
+    }
+    return Model._from_source(
+        stored.config, lambda slot: arrays[slot.names], mesh, dtype, assets=stored.assets
+    )
+
+
+def _read(stored: StoredModel, slot: Slot, dtype: np.dtype) -> Array:
+    host = np.empty(slot.shape, np.float32 if slot.spec.float32 else dtype)
+    for index, name in enumerate(slot.names):
+        host[index if slot.stacked else ...] = stored.read(name)
+    if slot.sharding is None:
+        return jax.device_put(host)
+    return jax.make_array_from_callback(slot.shape, slot.sharding, host.__getitem__)
+
+
+def named_weights(module: Module) -> dict[str, Array]:
+    """Every weight by its stored name. It also reads a model of gradients."""
+    return {name: read() for name, read in module._weights().items()}
+
+
+def to_stored(model: Model) -> StoredModel:
+    """A view that fetches one weight at a time. With several hosts, all must read alike."""
+    weights = model._weights()
+
+    def read(name: str) -> np.ndarray:
+        weight = weights[name]()
+        if weight.is_fully_addressable:
+            return np.asarray(weight)
+        return multihost_utils.process_allgather(weight, tiled=True)
+
+    return StoredModel(model.config, read, model.assets)
