@@ -1,0 +1,10 @@
+"""State-space layers: the Mamba2 and Mamba-1 mixers, and the functions that they are made of."""
+
+from jaxmodel.ssm.conv import causal_conv
+from jaxmodel.ssm.gated_norm import gated_rms_norm
+from jaxmodel.ssm.mamba1 import Mamba1
+from jaxmodel.ssm.mamba2 import Mamba2
+from jaxmodel.ssm.scan import ssd, ssd_step
+from jaxmodel.ssm.selective import selective_scan
+
+__all__ = ["Mamba1", "Mamba2", "causal_conv", "gated_rms_norm", "selective_scan", "ssd", "ssd_step"]

@@ -1,0 +1,70 @@
+"""The Mamba-1 mixer."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxmodel.config import Mamba1Config, NormConfig
+from jaxmodel.layers.context import Context, Result, State, StateSpec
+from jaxmodel.layers.linear import Weights, linear
+from jaxmodel.layers.module import Branch
+from jaxmodel.layers.norm import norm
+from jaxmodel.sharding import constrain
+from jaxmodel.ssm.arguments import gate, step_sizes
+from jaxmodel.ssm.mixer import convolved, skip_padding
+from jaxmodel.ssm.selective import scan_steps
+
+
+def mamba1(
+    weights: Weights,
+    hidden: Float[Array, "batch seq hidden"],
+    config: Mamba1Config,
+    context: Context,
+    state: State | None,
+) -> tuple[Float[Array, "batch seq hidden"], State | None]:
+    """The mixer's output, and its state after these tokens if it was given one."""
+
+    def placed(x: Array, axis: str | None) -> Array:
+        return constrain(x, context.mesh, ("batch", "seq", axis))
+
+    hidden = placed(hidden, None)
+    x, z = (placed(linear(weights, name, hidden), "channels") for name in ("x_proj", "z_proj"))
+    x, history = convolved(weights, "x_conv", x, context, state)
+    dt, B, C = (placed(linear(weights, name, x), None) for name in ("dt_down", "B_proj", "C_proj"))
+    if config.inner_norm_eps:
+        inner = NormConfig(eps=config.inner_norm_eps)
+        dt, B, C = (
+            norm(weights, name, part, inner)
+            for name, part in (("dt_norm", dt), ("B_norm", B), ("C_norm", C))
+        )
+    dt = placed(linear(weights, "dt_proj", dt), "channels")
+    y, scanned = scan_steps(
+        x,
+        skip_padding(step_sizes(dt, weights["dt_bias"], True), context),
+        -jnp.exp(weights["A_log"].astype(jnp.float32)),
+        B,
+        C,
+        D=weights["D"],
+        state=state["scan"] if state else None,
+        segment_ids=context.segment_ids,
+        implementation=config.implementation,
+        chunk_size=config.chunk_size,
+        mesh=context.mesh,
+    )
+    out = linear(weights, "out_proj", placed(gate(y, z).astype(hidden.dtype), "channels"))
+    return out, {"x_conv": history, "scan": scanned} if state else None
+
+
+class Mamba1(Branch[Mamba1Config]):
+    """The Mamba-1 mixer; see `Mamba1Config`. Its cache has one size, whatever the length."""
+
+    config_type = Mamba1Config
+
+    def _forward(self, x: Array, context: Context, state: State | None) -> Result:
+        return Result(*mamba1(self._arrays(), x, self.config, context, state), {})
+
+    def _state_specs(self, max_length: int) -> dict[str, StateSpec]:
+        config, axes = self.config, (None, "channels")
+        return {
+            "x_conv": StateSpec((config.d_conv - 1, config.d_inner), axes, self.dtype),
+            "scan": StateSpec((config.d_state, config.d_inner), axes, jnp.float32),
+        }

@@ -1,0 +1,197 @@
+"""The Mamba2 scan: its arguments, the choice of implementation, and its place on a mesh."""
+
+import math
+from collections.abc import Callable
+from typing import get_args
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from jaxmodel.config.ssm import ScanImplementation
+from jaxmodel.errors import InputError
+from jaxmodel.sharding import target_platform
+from jaxmodel.ssm import chunks
+from jaxmodel.ssm.arguments import (
+    NO_LIMIT,
+    check_floating,
+    check_settings,
+    check_shapes,
+    gate,
+    openings,
+    step_sizes,
+)
+from jaxmodel.ssm.carry import cuts, on_shards, states_around_shard
+from jaxmodel.ssm.chunks import Tokens
+
+# A decay of exp(-40) forgets the state to float32's precision, and well beyond. Stopping there
+# keeps a chunk's running sum small, so that its differences stay accurate after a huge step.
+_LEAST_LOG_DECAY = -40.0
+
+
+def ssd(
+    x: Float[Array, "batch seq heads head_dim"],
+    dt: Float[Array, "batch seq heads"],
+    A: Float[Array, " heads"],
+    B: Float[Array, "batch seq groups state"],
+    C: Float[Array, "batch seq groups state"],
+    *,
+    chunk_size: int | None = None,
+    D: Float[Array, " heads"] | Float[Array, "heads head_dim"] | None = None,
+    z: Float[Array, "batch seq heads head_dim"] | None = None,
+    dt_bias: Float[Array, " heads"] | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = NO_LIMIT,
+    initial_state: Float[Array, "batch heads head_dim state"] | None = None,
+    segment_ids: Int[Array, "batch seq"] | None = None,
+    implementation: ScanImplementation = "auto",
+    mesh: Mesh | None = None,
+) -> tuple[Float[Array, "batch seq heads head_dim"], Float[Array, "batch heads head_dim state"]]:
+    """The Mamba2 scan (state space duality, arXiv 2405.21060). For each head:
+
+        d = clamp(softplus(dt + dt_bias), *dt_limit)
+        S = exp(d * A) * S + d * outer(x, B)
+        y = (S @ C + D * x) * silu(z)
+
+    Args:
+        A: Already negative.
+        B: Like `C`, shared by each run of `heads / groups` neighbouring heads.
+        chunk_size: Changes only rounding and speed. None chooses it for the platform.
+        initial_state: The state before each row's first document; zero by default.
+        segment_ids: The state restarts from zero wherever the id changes.
+        implementation: "sequential", "associative", "pallas", "reference", or "auto" to choose
+            for the platform. One that is named never falls back to another.
+        mesh: Cut the batch, the sequence and the heads over this mesh, where their sizes allow.
+
+    Returns:
+        `y` in the type of `x`, and the float32 state after the last token.
+    """
+    _check("batch seq", x, dt, A, B, C, D, z, dt_bias, initial_state, segment_ids)
+    check_settings(implementation, get_args(ScanImplementation), chunk_size)
+    y, state = scan_steps(
+        x,
+        step_sizes(dt, dt_bias, dt_softplus, dt_limit),
+        A,
+        B,
+        C,
+        D=D,
+        state=initial_state,
+        segment_ids=segment_ids,
+        implementation=implementation,
+        chunk_size=chunk_size,
+        mesh=mesh,
+    )
+    return gate(y, z).astype(x.dtype), state
+
+
+def ssd_step(
+    state: Float[Array, "batch heads head_dim state"],
+    x: Float[Array, "batch heads head_dim"],
+    dt: Float[Array, "batch heads"],
+    A: Float[Array, " heads"],
+    B: Float[Array, "batch groups state"],
+    C: Float[Array, "batch groups state"],
+    *,
+    D: Float[Array, " heads"] | Float[Array, "heads head_dim"] | None = None,
+    z: Float[Array, "batch heads head_dim"] | None = None,
+    dt_bias: Float[Array, " heads"] | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = NO_LIMIT,
+) -> tuple[Float[Array, "batch heads head_dim"], Float[Array, "batch heads head_dim state"]]:
+    """One token of `ssd`, continuing from `state`. Returns `y` and the new float32 state."""
+    _check("batch", x, dt, A, B, C, D, z, dt_bias, state, None)
+    step = step_sizes(dt, dt_bias, dt_softplus, dt_limit)
+    y, state = scan_steps(x[:, None], step[:, None], A, B[:, None], C[:, None], D=D, state=state)
+    return gate(y[:, 0], z).astype(x.dtype), state
+
+
+def scan_steps(
+    x: Array,
+    step: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    *,
+    D: Array | None,
+    state: Array | None,
+    segment_ids: Array | None = None,
+    implementation: ScanImplementation = "auto",
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> tuple[Array, Array]:
+    """`ssd` in float32 before its gate, given the finished steps. A step of zero is padding."""
+    batch, length, heads, width = x.shape
+    rows, seq, head_cut = cuts(mesh, batch=batch, seq=length, heads=heads)
+    # With fewer groups than shards of heads, each shard gets a copy of the group that it reads.
+    shards = math.prod(mesh.shape[axis] for axis in _names(head_cut)) if mesh else 1
+    groups = math.lcm(B.shape[2], shards)
+    B, C = (jnp.repeat(part.astype(x.dtype), groups // part.shape[2], axis=2) for part in (B, C))
+    step = step.reshape(batch, length, groups, -1)
+    log_decay = jnp.maximum(step * A.astype(jnp.float32).reshape(groups, -1), _LEAST_LOG_DECAY)
+    tokens = Tokens(x.reshape(*step.shape, width), step, log_decay, B, C, openings(segment_ids))
+    shape = (batch, groups, heads // groups, width, B.shape[-1])
+    state = jnp.zeros(shape, jnp.float32) if state is None else state.astype(jnp.float32)
+    scan = _choose(implementation, chunk_size, target_platform(mesh))
+
+    def on_shard(tokens: Tokens, state: Array) -> tuple[Array, Array]:
+        if seq is None:
+            return scan(tokens, state)
+        entering, final = states_around_shard(jax.checkpoint(chunks.span)(tokens), state, seq)
+        return scan(tokens, entering)[0], final
+
+    each, held = P(rows, seq, head_cut), P(rows, head_cut)
+    layout = Tokens(each, each, each, each, each, P(rows, seq))  # type: ignore[arg-type]
+    y, state = on_shards(on_shard, mesh, (layout, held), (each, held))(tokens, state.reshape(shape))
+    y = y.reshape(x.shape).astype(jnp.float32)
+    if D is not None:
+        y = y + D.astype(jnp.float32).reshape(heads, -1) * x
+    return y, state.reshape(batch, heads, *shape[-2:])
+
+
+def _names(cut: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (cut,) if isinstance(cut, str) else cut or ()
+
+
+def _choose(implementation: str, chunk_size: int | None, platform: str) -> Callable:
+    def scan(tokens: Tokens, state: Array) -> tuple[Array, Array]:
+        length = tokens.x.shape[1]
+        if length == 1:
+            state, y = chunks.advance(state, jax.tree.map(lambda x: x[:, 0], tokens))
+            return y[:, None], state
+        name = "sequential" if implementation == "auto" else implementation
+        size = chunk_size or (64 if platform == "cpu" else 256)
+        return getattr(chunks, name)(tokens, state, min(size, length))
+
+    return scan
+
+
+def _check(
+    rows: str,
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    D: Array | None,
+    z: Array | None,
+    dt_bias: Array | None,
+    state: Array | None,
+    segment_ids: Array | None,
+) -> None:
+    sizes = check_shapes(
+        x=(x, f"{rows} heads head_dim"),
+        dt=(dt, f"{rows} heads"),
+        A=(A, "heads"),
+        B=(B, f"{rows} groups state"),
+        C=(C, f"{rows} groups state"),
+        D=(D, "heads head_dim" if D is not None and D.ndim > 1 else "heads"),
+        z=(z, f"{rows} heads head_dim"),
+        dt_bias=(dt_bias, "heads"),
+        segment_ids=(segment_ids, rows),
+        **{"initial_state" if "seq" in rows else "state": (state, "batch heads head_dim state")},
+    )
+    check_floating("x", x)
+    if sizes["heads"] % sizes["groups"]:
+        raise InputError(f"B's {sizes['groups']} groups must divide x's {sizes['heads']} heads")
