@@ -1,0 +1,106 @@
+"""Reading the words of a launch script."""
+
+import contextlib
+import fnmatch
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxmodel.errors import InputError, notice, suggestion
+from jaxmodel.formats.megatron.table import SECTIONS, Flag
+from jaxmodel.formats.megatron.unhonoured import INERT, REFUSED
+
+FLAGS = {flag.key: flag for group in (*SECTIONS.values(), INERT) for flag in group}
+_BY_NAME = {flag.name: flag for flag in FLAGS.values()}
+_INERT_KEYS = {flag.key for flag in INERT}
+
+
+class Flags:
+    """Parsed flags, as attributes such as `flags.hidden_size`, with upstream's defaults.
+
+    Reads are remembered. A flag that was given and never read changed nothing, so
+    `report_unused` needs no list of which flags apply to which model.
+    """
+
+    def __init__(self, words: Sequence[str]) -> None:
+        if isinstance(words, str):
+            raise InputError("give the flags as a list of words, such as shlex.split(text)")
+        self._given = dict(_parse(words))
+        self._read: set[str] = set()
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in FLAGS:
+            raise AttributeError(key)
+        self._read.add(key)
+        return self._given.get(key, FLAGS[key].default if FLAGS[key].kind else False)
+
+    def given(self, *keys: str) -> list[str]:
+        """The names of those of these flags that were on the command line."""
+        return [FLAGS[key].name for key in keys if key in self._given]
+
+    def needed(self, key: str, by: str) -> Any:
+        """The value of a flag that `by` cannot do without."""
+        value = getattr(self, key)
+        if value is None:
+            raise InputError(f"{by} needs {FLAGS[key].name}; add it")
+        return value
+
+    def report_unused(self) -> None:
+        """Name, in one notice, every flag that was given and has changed nothing so far."""
+        unused = [key for key in self._given if key in _INERT_KEYS or key not in self._read]
+        if unused:
+            notice(f"these flags have no effect here: {' '.join(self.given(*unused))}")
+
+
+def refusal(name: str) -> str | None:
+    """Why a flag is refused, if it is."""
+    return next((why for glob, why in REFUSED.items() if fnmatch.fnmatchcase(name, glob)), None)
+
+
+@contextlib.contextmanager
+def naming(**flag_of_field: str) -> Iterator[None]:
+    """Reword a config's errors so that they name flags in place of fields."""
+    try:
+        yield
+    except InputError as error:
+        field = rf"(?<![\w-])({'|'.join(flag_of_field)})(?= \(| must| needs)"
+        raise InputError(re.sub(field, lambda m: flag_of_field[m[1]], str(error))) from None
+
+
+def _parse(words: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    runs: list[list[str]] = []
+    for word in map(str, words):
+        if word.startswith("--"):
+            runs.append(word.split("=", 1))
+        elif runs:
+            runs[-1].append(word)
+        else:
+            raise InputError(f"{word!r} is not a flag; give only the flags, without the script")
+    for name, *values in runs:
+        if name in _BY_NAME:
+            yield _BY_NAME[name].key, _value(_BY_NAME[name], values)
+        elif reason := refusal(name):
+            raise InputError(f"{name} is refused: {reason}")
+        else:
+            raise InputError(f"unknown flag {name!r}; {suggestion(name, _BY_NAME)}")
+
+
+def _value(flag: Flag, words: list[str]) -> Any:
+    kind = flag.kind
+    if kind is None:
+        if words:
+            raise InputError(f"{flag.name} is a switch; remove the {words[0]!r} after it")
+        return True
+    if not words or (len(words) > 1 and not kind.many):
+        raise InputError(f"{flag.name} needs {kind.wording}, and got {len(words)} words")
+    if kind.many:
+        return tuple(words)
+    if words[0] in flag.refused:
+        raise InputError(
+            f"{flag.name} {words[0]} is refused: it is {flag.refused[words[0]]}, "
+            f"which is not supported; use {kind.wording}"
+        )
+    try:
+        return kind.read(words[0])
+    except ValueError:
+        raise InputError(f"{flag.name} needs {kind.wording}, not {words[0]!r}") from None

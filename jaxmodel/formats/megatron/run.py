@@ -1,0 +1,173 @@
+"""The flags of a whole launch as a `RunConfig`."""
+
+import math
+from collections.abc import Sequence
+
+from jaxmodel.config import DataConfig, ModelConfig, OptimizerConfig, RunConfig, TrainConfig
+from jaxmodel.config._base import require
+from jaxmodel.errors import notice
+from jaxmodel.files import local_path
+from jaxmodel.formats.megatron.flags import Flags, naming
+from jaxmodel.formats.megatron.model import read_model
+from jaxmodel.formats.megatron.parallelism import read_mesh
+from jaxmodel.formats.megatron.vocabulary import end_of_document, tokenizer_source
+
+
+def run_config(flags: Sequence[str], *, devices: int | None = None) -> RunConfig:
+    """The run that a launch script's words describe, checked by upstream's rules.
+
+    The data-parallel size follows from `devices`, by default the fewest that the layout needs.
+    No data is read, and no tokenizer if the flags give a vocabulary size. One notice names the
+    flags that leave no trace in the result.
+    """
+    parsed = Flags(flags)
+    config = read_run(parsed, devices=devices)
+    parsed.report_unused()
+    return config
+
+
+def read_run(flags: Flags, *, devices: int | None = None, launch: bool = False) -> RunConfig:
+    """`launch` insists on what only training needs: a schedule, data and an end of document."""
+    model = read_model(flags)
+    mesh, replicas = read_mesh(flags, model, devices)
+    if launch:
+        for key in ("seq_length", "max_position_embeddings", "micro_batch_size", "lr"):
+            flags.needed(key, "training")
+        require(flags.given("train_iters", "train_samples"), "training needs --train-iters; add it")
+        require(flags.given("data_path", "train_data_path"), "training needs --data-path; add it")
+        if flags.given("save"):
+            flags.needed("save_interval", "--save")
+    if flags.fix_router:
+        notice("--fix-router is a benchmark mode of MindSpeed; real routing is used")
+    train = _train(flags, model, replicas)
+    return RunConfig(
+        model=model,
+        train=train,
+        optimizer=_optimizer(flags, train),
+        data=_data(flags, model, launch),
+        mesh=mesh,
+    )
+
+
+def _train(flags: Flags, model: ModelConfig, replicas: int) -> TrainConfig:
+    seq_len = flags.seq_length or model.max_length or TrainConfig.seq_len
+    require(
+        seq_len <= (model.max_length or seq_len),
+        f"--seq-length ({seq_len}) must be at most --max-position-embeddings ({model.max_length})",
+    )
+    micro = flags.micro_batch_size or 1
+    batch = flags.global_batch_size or micro * replicas
+    micro_batches, spare = divmod(batch, micro * replicas)
+    require(
+        not spare,
+        f"--global-batch-size ({batch}) must be a multiple of --micro-batch-size ({micro}) "
+        f"times the data-parallel size ({replicas})",
+    )
+    require(not (flags.fp16 and flags.bf16), "give --bf16 or --fp16, not both")
+    if flags.fp16:
+        notice("--fp16 trains in bfloat16, which needs no loss scale")
+    samples = flags.train_samples
+    require(
+        samples is None or samples >= batch,
+        f"--train-samples ({samples}) must be at least --global-batch-size ({batch})",
+    )
+    steps = samples // batch if samples else flags.train_iters or TrainConfig.steps
+    recompute = "selective" if flags.recompute_activations else flags.recompute_granularity
+    # A pipeline's stages become data shards, so that many micro-batches run side by side.
+    abreast = math.gcd(micro_batches, flags.pipeline_model_parallel_size)
+    with naming(seed="--seed", seq_len="--seq-length", steps="--train-samples / the batch size"):
+        return TrainConfig(
+            steps=steps,
+            batch_size=batch,
+            seq_len=seq_len,
+            accumulation=micro_batches // abreast,
+            seed=flags.seed,
+            dtype="bfloat16" if flags.bf16 or flags.fp16 else "float32",
+            remat=recompute or "none",
+            save_every=(flags.given("save") and flags.save_interval) or steps,
+            keep=None,
+            eval_every=min(flags.eval_interval, 2**31 - 1) or steps,
+            eval_steps=flags.eval_iters if flags.eval_interval else 0,
+        )
+
+
+def _optimizer(flags: Flags, train: TrainConfig) -> OptimizerConfig:
+    in_steps = [key for key in ("train", "lr_decay", "lr_warmup") if getattr(flags, f"{key}_iters")]
+    in_samples = [
+        key for key in ("train", "lr_decay", "lr_warmup") if getattr(flags, f"{key}_samples")
+    ]
+    mixed = flags.given(*(f"{k}_iters" for k in in_steps), *(f"{k}_samples" for k in in_samples))
+    require(
+        not (in_steps and in_samples),
+        f"{', '.join(mixed)} mix iterations and samples; use one of the two",
+    )
+    unit, per_step = ("samples", train.batch_size) if in_samples else ("iters", 1)
+    length = getattr(flags, f"lr_decay_{unit}") or getattr(flags, f"train_{unit}")
+    decay = length / per_step if length else train.steps
+    warmup = getattr(flags, f"lr_warmup_{unit}") / per_step
+    if flags.lr_warmup_fraction is not None:
+        require(not warmup, f"give --lr-warmup-fraction or --lr-warmup-{unit}, not both")
+        warmup = flags.lr_warmup_fraction * decay
+    require(
+        warmup < decay,
+        f"the warm-up ({warmup:g} steps) must end before the decay ({decay:g} steps); lower "
+        f"--lr-warmup-{unit} or --lr-warmup-fraction, or raise --lr-decay-{unit}",
+    )
+    lr = OptimizerConfig.lr if flags.lr is None else flags.lr
+    require(
+        flags.lr_warmup_init <= lr,
+        f"--lr-warmup-init ({flags.lr_warmup_init}) must be at most --lr ({lr})",
+    )
+    flags.optimizer  # noqa: B018 - the parser lets only Adam through
+    with naming(min_lr="--min-lr", lr="--lr"):
+        return OptimizerConfig(
+            lr=lr,
+            min_lr=flags.min_lr,
+            warmup_steps=warmup,
+            warmup_init_lr=flags.lr_warmup_init,
+            decay=flags.lr_decay_style.replace("inverse-square-root", "inverse_sqrt"),
+            decay_steps=decay,
+            beta1=flags.adam_beta1,
+            beta2=flags.adam_beta2,
+            eps=flags.adam_eps,
+            weight_decay=flags.weight_decay,
+            clip_norm=flags.clip_grad,
+        )
+
+
+def _data(flags: Flags, model: ModelConfig, launch: bool) -> DataConfig:
+    separate = flags.given("train_data_path", "valid_data_path")
+    require(
+        not (separate and flags.data_path),
+        f"give --data-path or {' and '.join(separate)}, not both",
+    )
+    packed, masked = flags.reset_attention_mask, flags.eod_mask_loss
+    positions = (packed or model.learned_positions) and flags.reset_position_ids
+    eod_id = None
+    if packed or positions or masked or flags.handler_name:
+        eod_id = end_of_document(flags) if launch else flags.eod_id
+    require(
+        eod_id is None or eod_id < model.vocab_size,
+        f"the end of document ({eod_id}) is outside the {model.vocab_size} tokens; "
+        "check --eod-id and --vocab-size",
+    )
+    return DataConfig(
+        paths=flags.data_path or flags.train_data_path or (),
+        split=(1, 0, 0) if separate else flags.split,
+        valid_paths=flags.valid_data_path or (),
+        tokenizer=_tokenizer(flags, launch),
+        eod_id=eod_id,
+        reset_attention=packed,
+        reset_positions=positions,
+        mask_eod_loss=masked,
+    )
+
+
+def _tokenizer(flags: Flags, launch: bool) -> str | None:
+    """Token files need no tokenizer, so given a vocabulary size, a missing one is no error."""
+    source = tokenizer_source(flags)
+    optional = flags.given("vocab_size", "padded_vocab_size") and not flags.handler_name
+    if launch and optional and source not in (None, "bytes") and not local_path(source).is_dir():
+        notice(f"{source!r} is not a folder here, so checkpoints will not carry that tokenizer")
+        return None
+    return source

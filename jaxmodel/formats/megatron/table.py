@@ -1,0 +1,250 @@
+"""The flags that are honoured. The parser and the flag page of the docs both read this table."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmodel.formats.megatron.values import (
+    AMOUNT,
+    COUNT,
+    COUNTS,
+    FACTORS,
+    INTEGER,
+    LAYER_FREQUENCY,
+    LENGTH,
+    NUMBER,
+    POSITIVE,
+    RATE,
+    SHARE,
+    SIZE,
+    SPLIT,
+    TEXT,
+    WORDS,
+    Kind,
+    choice,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """One flag; with no `kind` it is a switch.
+
+    Attributes:
+        refused: Values that upstream takes and jaxmodel does not, each with the reason.
+        negates: The saved argument that this switch turns off.
+    """
+
+    name: str
+    meaning: str
+    kind: Kind | None = None
+    default: Any = None
+    refused: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    negates: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.name[2:].replace("-", "_")
+
+
+# fmt: off
+STACK = (
+    Flag("--spec", "a Mamba spec gives one branch a layer, and none or `qwen3_spec` gives "
+         "attention and an MLP; it is never imported", WORDS),
+    Flag("--num-layers", "layers, counting the no-op ones", SIZE),
+    Flag("--noop-layers", "layers to leave out, counted from 0", COUNTS),
+    Flag("--hidden-size", "width of the residual", SIZE),
+    Flag("--ffn-hidden-size", "MLP width; 4 x hidden, or about 8/3 x hidden with SwiGLU", SIZE),
+    Flag("--swiglu", "gated SiLU in place of GELU"),
+    Flag("--squared-relu", "squared ReLU in place of GELU"),
+    Flag("--no-bias-gelu-fusion", "exact GELU after a bias, where upstream's fused kernel has "
+         "the tanh form", negates="bias_gelu_fusion"),
+    Flag("--normalization", "every norm", choice("LayerNorm", "RMSNorm"), "LayerNorm"),
+    Flag("--norm-epsilon", "every norm but Mamba's gated one", POSITIVE, 1e-5),
+    Flag("--apply-layernorm-1p", "norms multiply by 1 + weight"),
+    Flag("--fp32-residual-connection", "a float32 residual"),
+    Flag("--disable-bias-linear", "no bias in attention or MLPs", negates="add_bias_linear"),
+    Flag("--untie-embeddings-and-output-weights", "a head of its own"),
+    Flag("--padded-vocab-size", "rows of the embedding, as given", SIZE),
+    Flag("--vocab-size", "stands in for the tokenizer's size", SIZE),
+    Flag("--make-vocab-size-divisible-by", "pads to a multiple of this x TP", SIZE, 128),
+    Flag("--hidden-dropout", "on the embedding and each branch", RATE, 0.1),
+    Flag("--init-method-std", "deviation of the initial weights", POSITIVE, 0.02),
+)
+
+ATTENTION = (
+    Flag("--num-attention-heads", "query heads", SIZE),
+    Flag("--kv-channels", "width of a head; hidden / heads if unset", SIZE),
+    Flag("--group-query-attention", "turns `--num-query-groups` on"),
+    Flag("--num-query-groups", "key and value heads", SIZE, 1),
+    Flag("--add-qkv-bias", "a bias on q, k and v despite `--disable-bias-linear`"),
+    Flag("--qk-layernorm", "a norm on each query and key head"),
+    Flag("--attention-dropout", "on the attention weights", RATE, 0.1),
+)
+
+POSITIONS = (
+    Flag("--position-embedding-type", "how positions enter",
+         choice("learned_absolute", "rope", "none"), "learned_absolute",
+         dict.fromkeys(("alibi", "relative", "mrope", "deepseek4"), "another position scheme")),
+    Flag("--use-rotary-position-embeddings", "forces `rope`"),
+    Flag("--max-position-embeddings", "the longest sequence", LENGTH),
+    Flag("--seq-length", "tokens in a sample; selects longrope's list", LENGTH),
+    Flag("--rotary-base", "base of the frequencies", POSITIVE, 10000),
+    Flag("--rotary-percent", "share of a head that rotates", SHARE, 1.0),
+    Flag("--partial-rotary-factor", "the same; 0 is off", SHARE, 0.0),
+    Flag("--rotary-interleaved", "pairs neighbouring channels"),
+    Flag("--use-glm-rope", "the same"),
+    Flag("--rotary-seq-len-interpolation-factor", "linear interpolation", POSITIVE),
+    Flag("--dynamic-factor", "dynamic NTK, when above 1", AMOUNT, 1.0),
+    Flag("--rope-scaling-type", "`plm` is unscaled", choice("llama3", "yarn", "longrope", "plm")),
+    Flag("--use-rope-scaling", "llama3 with its published constants"),
+    Flag("--rope-scaling-factor", "llama3's factor", POSITIVE, 8.0),
+    Flag("--original-max-position-embeddings", "llama3's original length", POSITIVE),
+    Flag("--low-freq-factor", "llama3: fewer turns than this are slowed fully", POSITIVE),
+    Flag("--high-freq-factor", "llama3: more turns than this are kept", POSITIVE),
+    Flag("--rope-scaling-original-max-position-embeddings",
+         "original length of yarn and longrope", LENGTH),
+    Flag("--beta-fast", "yarn: more turns than this are kept", POSITIVE, 32),
+    Flag("--beta-slow", "yarn: fewer turns than this are slowed fully", POSITIVE, 1),
+    Flag("--rope-scaling-beta-fast", "older name of `--beta-fast`; it wins", POSITIVE),
+    Flag("--rope-scaling-beta-slow", "older name of `--beta-slow`; it wins", POSITIVE),
+    Flag("--rope-scaling-mscale", "yarn: numerator of the magnitude", NUMBER, 1.0),
+    Flag("--rope-scaling-mscale-all-dim", "yarn: its denominator", AMOUNT, 0.0),
+    Flag("--longrope-freqs-type", "two orders of the same product", choice("mul", "outer"), "mul"),
+    Flag("--long-factor", "longrope's divisors beyond the original length", FACTORS),
+    Flag("--short-factor", "longrope's divisors within it", FACTORS),
+    Flag("--long-mscale", "magnitude with the long list", AMOUNT),
+    Flag("--short-mscale", "magnitude with the short list", AMOUNT),
+)
+
+MAMBA = (
+    Flag("--hybrid-attention-ratio", "share of attention layers", SHARE, 0.0),
+    Flag("--hybrid-mlp-ratio", "share of MLP layers", SHARE, 0.0),
+    Flag("--hybrid-override-pattern", "the layers, such as `M*-E`", TEXT),
+    Flag("--hybrid-layer-pattern", "the same; it also gives the layer count", TEXT),
+    Flag("--mamba-state-dim", "state width", SIZE, 128),
+    Flag("--mamba-head-dim", "width of a head", SIZE, 64),
+    Flag("--mamba-num-groups", "groups of B and C", SIZE, 8),
+    Flag("--mamba-num-heads", "heads, in place of `--mamba-expand`", SIZE),
+    Flag("--mamba-expand", "inner width / hidden; 1 in MindSpeed, 2 in Megatron", POSITIVE),
+    Flag("--mamba-d-ssm", "the scanned part of the inner width", SIZE),
+    Flag("--mamba-d-conv", "taps of the convolution", SIZE, 4),
+    Flag("--mamba-chunk-size", "256 in MindSpeed, 128 in Megatron; only rounding changes", SIZE),
+)
+
+EXPERTS = (
+    Flag("--num-experts", "experts in a layer", SIZE),
+    Flag("--moe-ffn-hidden-size", "width of an expert; the MLP's if unset", SIZE),
+    Flag("--moe-intermediate-size", "its older name", SIZE),
+    Flag("--moe-layer-freq", "every n-th layer has experts, or a list of 0 and 1",
+         LAYER_FREQUENCY, 1),
+    Flag("--first-k-dense-replace", "leading layers that stay dense", INTEGER),
+    Flag("--moe-router-topk", "experts for each token", SIZE, 2),
+    Flag("--moe-router-load-balancing-type", "how the load is kept even",
+         choice("aux_loss", "seq_aux_loss", "sinkhorn", "softmax_topk", "none"), "aux_loss",
+         dict.fromkeys(("sparsemixer_topk", "group_limited_greedy", "pai_megatron_aux_loss"),
+                       "another router")),
+    Flag("--moe-router-score-function", "how logits become scores", choice("softmax", "sigmoid"),
+         "softmax", {"sqrtsoftplus": "another router"}),
+    Flag("--moe-router-pre-softmax", "softmax before top-k"),
+    Flag("--norm-topk-prob", "gates sum to 1, under `aux_loss` and `softmax_topk`"),
+    Flag("--moe-router-topk-scaling-factor", "factor on the gates; 0 is off", AMOUNT),
+    Flag("--moe-router-num-groups", "groups of experts", SIZE),
+    Flag("--moe-router-group-topk", "groups that a token may use", SIZE),
+    Flag("--moe-router-enable-expert-bias", "a bias on the choice that evens the load"),
+    Flag("--moe-router-bias-update-rate", "its step", AMOUNT, 1e-3),
+    Flag("--moe-aux-loss-coeff", "weight of the balance loss", AMOUNT, 0.0),
+    Flag("--moe-z-loss-coeff", "weight of the z-loss", AMOUNT),
+    Flag("--moe-input-jitter-eps", "noise on the router's input, in training", RATE),
+    Flag("--moe-expert-capacity-factor", "drops tokens above it; negative is off", NUMBER),
+    Flag("--moe-token-drop-policy", "which tokens stay", choice("probs", "position"), "probs"),
+    Flag("--n-shared-experts", "shared width, in experts", COUNT),
+    Flag("--moe-shared-expert-intermediate-size", "shared width, in channels", SIZE),
+    Flag("--shared-expert-gate", "a sigmoid gate on the shared expert"),
+)
+
+PARALLELISM = (
+    Flag("--tensor-model-parallel-size", "the mesh's `tp`", SIZE, 1),
+    Flag("--pipeline-model-parallel-size", "folded into the mesh's `fsdp`", SIZE, 1),
+    Flag("--context-parallel-size", "the mesh's `cp`", SIZE, 1),
+    Flag("--expert-model-parallel-size", "the mesh's `ep`", SIZE, 1),
+    Flag("--expert-tensor-parallel-size", "1 keeps experts whole; TP if unset", SIZE),
+    Flag("--moe-tp-extend-ep", "whole experts over TP x EP"),
+    Flag("--use-distributed-optimizer", "data parallelism goes on `fsdp` in place of `dp`"),
+    Flag("--use-torch-fsdp2", "the same"),
+)
+
+TRAINING = (
+    Flag("--micro-batch-size", "sequences on a replica at a time, and in a balance loss", SIZE),
+    Flag("--global-batch-size", "sequences in a step; micro x DP if unset", SIZE),
+    Flag("--train-iters", "steps", LENGTH),
+    Flag("--lr-decay-iters", "step at which the decay ends; the last if unset", LENGTH),
+    Flag("--lr-warmup-iters", "steps of linear warm-up", COUNT, 0),
+    Flag("--train-samples", "length of the run in samples", COUNT),
+    Flag("--lr-decay-samples", "end of the decay in samples", COUNT),
+    Flag("--lr-warmup-samples", "warm-up in samples", COUNT, 0),
+    Flag("--lr-warmup-fraction", "warm-up as a share of the decay", SHARE),
+    Flag("--lr", "peak learning rate", AMOUNT),
+    Flag("--min-lr", "rate after the decay", AMOUNT, 0.0),
+    Flag("--lr-warmup-init", "rate before the warm-up", AMOUNT, 0.0),
+    Flag("--lr-decay-style", "shape of the decay",
+         choice("linear", "cosine", "constant", "inverse-square-root"), "linear",
+         {"WSD": "another schedule"}),
+    Flag("--optimizer", "AdamW", choice("adam"), "adam",
+         dict.fromkeys(("sgd", "muon"), "another optimiser")),
+    Flag("--adam-beta1", "decay of the first moment", RATE, 0.9),
+    Flag("--adam-beta2", "decay of the second moment", RATE, 0.999),
+    Flag("--adam-eps", "Adam's epsilon", POSITIVE, 1e-8),
+    Flag("--weight-decay", "not on biases, norms, `A_log`, `D` or `dt_bias`", AMOUNT, 0.01),
+    Flag("--clip-grad", "limit on the global norm; 0 is off", AMOUNT, 1.0),
+    Flag("--seed", "weights, dropout and sample order", COUNT, 1234),
+    Flag("--bf16", "bfloat16 compute over float32 weights"),
+    Flag("--fp16", "trains in bfloat16, with a notice"),
+    Flag("--recompute-granularity", "rematerialisation", choice("full", "selective")),
+    Flag("--recompute-activations", "the same as `selective`"),
+    Flag("--eval-interval", "steps between validations", COUNT, 1000),
+    Flag("--eval-iters", "batches in a validation; 0 is off", COUNT, 100),
+    Flag("--log-interval", "steps between progress lines", LENGTH, 100),
+    Flag("--tensorboard-dir", "where TensorBoard events go", TEXT),
+)
+
+DATA = (
+    Flag("--data-path", "`.bin/.idx` prefixes, each after its weight or all without", WORDS),
+    Flag("--split", "shares of training, validation and test", SPLIT, (969, 30, 1)),
+    Flag("--train-data-path", "training data, in place of the two above", WORDS),
+    Flag("--valid-data-path", "its validation data", WORDS),
+    Flag("--handler-name", "`--data-path` is raw text", choice("GeneralPretrainHandler")),
+    Flag("--reset-attention-mask", "neither attention nor Mamba state crosses a document's end"),
+    Flag("--reset-position-ids", "positions restart; rotary ones need the flag above too"),
+    Flag("--eod-mask-loss", "no loss where the input token ends a document"),
+    Flag("--eod-id", "jaxmodel's own: stands in for the tokenizer's end of document", COUNT),
+    Flag("--tokenizer-type", "which of the next three is read", TEXT),
+    Flag("--tokenizer-name-or-path", "a Hugging Face folder or hub id", TEXT),
+    Flag("--tokenizer-model", "a SentencePiece model; for `HuggingFaceTokenizer`, a folder", TEXT),
+    Flag("--vocab-file", "the JSON vocabulary of `GPT2BPETokenizer`", TEXT),
+)
+
+CHECKPOINTS = (
+    Flag("--save", "the run folder", TEXT),
+    Flag("--save-interval", "steps between checkpoints; all are kept", LENGTH),
+    Flag("--load", "a run folder to continue, or weights in any format", TEXT),
+    Flag("--exit-on-missing-checkpoint", "an empty `--load` is an error"),
+    Flag("--finetune", "loads only the weights, and starts at step 0"),
+    Flag("--no-load-optim", "continues with fresh Adam moments"),
+    Flag("--enable-hf2mg-convert", "`--load` must hold weights; their format is detected"),
+    Flag("--enable-mg2hf-convert", "exports to Hugging Face when the run ends"),
+)
+# fmt: on
+
+MODEL_SECTIONS = {
+    "Stack": STACK,
+    "Attention": ATTENTION,
+    "Positions": POSITIONS,
+    "Mamba2": MAMBA,
+    "Experts": EXPERTS,
+}
+SECTIONS = MODEL_SECTIONS | {
+    "Parallelism": PARALLELISM,
+    "Training": TRAINING,
+    "Data": DATA,
+    "Checkpoints": CHECKPOINTS,
+}

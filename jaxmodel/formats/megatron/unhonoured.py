@@ -1,0 +1,138 @@
+"""The flags that have no effect here and those that are refused, each group with its reason."""
+
+from jaxmodel.formats.megatron.table import Flag
+from jaxmodel.formats.megatron.values import NUMBER, TEXT, WORDS, Kind, choice
+
+
+def _inert(reason: str, switches: str = "", words: str = "", numbers: str = "") -> list[Flag]:
+    groups: tuple[tuple[str, Kind | None], ...] = (
+        (switches, None),
+        (words, TEXT),
+        (numbers, NUMBER),
+    )
+    return [Flag(name, reason, kind) for names, kind in groups for name in names.split()]
+
+
+_COMPILER = "XLA chooses kernels, fusion and overlap"
+_PLACEMENT = "the mesh decides how work is split and how tokens travel"
+_REPORTING = "`metrics.jsonl` has a fixed set of figures for every step"
+_PIPELINE = "there is no pipeline"
+_DATA = "the data pipeline has no such setting"
+
+INERT = (
+    *_inert(
+        _COMPILER,
+        """--use-mcore-models --use-flash-attn --use-fused-rmsnorm --use-fused-swiglu
+        --use-fused-rotary-pos-emb --use-fused-ring-attention-update --moe-permute-fusion
+        --use-fused-moe-token-permute-and-unpermute --moe-grouped-gemm --moe-use-legacy-grouped-gemm
+        --moe-permutation-async-comm --moe-alltoall-overlap-comm --moe-allgather-overlap-comm
+        --moe-shared-expert-overlap --moe-fb-overlap --gemm-gradient-accumulation-fusion
+        --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-rope-fusion
+        --no-bias-swiglu-fusion --no-bias-dropout-fusion --no-persist-layer-norm
+        --overlap-grad-reduce --overlap-param-gather --use-cp-send-recv-overlap --tp-comm-overlap
+        --use-ascend-coc --coc-fused-kernel --use-ascend-mc2 --use-mc2 --cross-entropy-loss-fusion
+        --moe-pad-expert-input-to-capacity""",
+        "--transformer-impl --attention-backend --shape-order --loss-compute-mode",
+        "--sparse-mode --loss-chunk-size --output-layer-slice-num",
+    ),
+    *_inert(
+        "`--recompute-granularity` covers every layer, and nothing is swapped to the host",
+        """--reuse-fp32-param --swap-attention --swap-optimizer --recompute-activation-function
+        --enable-recompute-layers-per-pp-rank --moe-layer-recompute --recompute-norm
+        --distribute-saved-activations --manual-gc --use-cpu-initialization""",
+        "--recompute-method --moe-zero-memory",
+        """--recompute-num-layers --recompute-activation-function-num-layers --manual-gc-interval
+        --swap-optimizer-times --empty-unused-memory-level""",
+    ),
+    *_inert(
+        "softmaxes, routing, norms, gradients and moments are always float32, with no loss scale",
+        """--attention-softmax-in-fp32 --router-gating-in-fp32 --topk-softmax-in-fp32
+        --moe-revert-type-after-topk --rmsnorm-weight-in-fp32 --o2-gradient --o2-optimizer
+        --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling""",
+        "--moe-router-dtype",
+        "--initial-loss-scale --loss-scale --min-loss-scale --loss-scale-window --hysteresis",
+    ),
+    *_inert(
+        _PLACEMENT,
+        "--sequence-parallel --tp-2d --kv-head-repeat-before-uly-alltoall --disable-gloo-group",
+        "--context-parallel-algo --fsdp2-config-path --distributed-backend",
+        "--ulysses-degree-in-cp --tp-x --tp-y --distributed-timeout-minutes --local-rank",
+    ),
+    Flag(
+        "--moe-token-dispatcher-type",
+        _PLACEMENT,
+        choice("allgather", "alltoall", "alltoall_seq"),
+        "allgather",
+        {"flex": "NVIDIA's DeepEP dispatcher"},
+    ),
+    *_inert(
+        _PIPELINE,
+        words="--num-layer-list --schedules-method",
+        numbers="""--num-layers-per-virtual-pipeline-stage --decoder-first-pipeline-num-layers
+        --decoder-last-pipeline-num-layers""",
+    ),
+    *_inert(
+        _DATA,
+        """--no-shared-storage --no-create-attention-mask-in-dataloader --no-mmap-bin-files
+        --tokenizer-not-use-fast""",
+        "--data-cache-path --merge-file --tokenizer-padding-side",
+        "--num-workers",
+    ),
+    Flag("--test-data-path", "the test split is never evaluated", WORDS),
+    *_inert(
+        "checkpoints are asynchronous Orbax ones, and always hold the optimiser and random state",
+        """--no-load-rng --no-save-optim --no-save-rng --async-save --use-dist-ckpt
+        --auto-detect-ckpt-format --exit-signal-handler""",
+        "--ckpt-format",
+    ),
+    *_inert("the Hugging Face family follows from the model", words="--model-type-hf --hf-cfg-dir"),
+    *_inert(
+        _REPORTING,
+        """--log-throughput --log-params-norm --log-num-zeros-in-grad --log-timers-to-tensorboard
+        --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard --moe-per-layer-logging""",
+        "--wandb-project --wandb-exp-name --wandb-save-dir",
+        "--tensorboard-log-interval --tensorboard-queue-size --timing-log-level",
+    ),
+    *_inert("the loss is always a mean over the step's tokens", "--calculate-per-token-loss"),
+    *_inert("a non-finite loss always stops the run", "--no-check-for-nan-in-loss-and-grad"),
+    *_inert("a benchmark mode; real routing is used", "--fix-router"),
+)
+
+_REFUSED = {
+    "multi-latent attention is not supported": """--multi-latent-attention
+        --multi-head-latent-attention --kv-lora-rank --q-lora-rank --qk-head-dim
+        --qk-pos-emb-head-dim --v-head-dim --mla-* --enable-mla-*""",
+    "sparse and compressed attention are not supported": """--enable-dsa-indexer --index-*
+        --indexer-loss-coeff --use-fused-lightning-indexer* --use-sparse-flash-attn
+        --no-use-sparse-c8-indexer --apply-rope-no-in-complex --init-norm-weight-in-fp32
+        --kv-compress --compress-* --o-groups --o-lora-rank --original-seq-len --rope-factor
+        --max-batch-size --swiglu-limit""",
+    "hyper-connections are not supported": "--enable-mhc --hc-mult --use-*-mhc",
+    "multi-token prediction is not supported": "--mtp-*",
+    "gated DeltaNet (Qwen3-Next) is not supported": """--full-attention-interval --linear-*
+        --use-triton-gdn --no-enable-linear-qkv""",
+    "Gemma's layers are not supported": """--geglu --gelu-tanh --post-norm --add-rmsnorm-offset
+        --input-embeds-norm --query-pre-attn-scalar --output-logit-softcapping""",
+    "sliding-window attention is not supported": """--sliding-window --sliding-window-size
+        --interleave-sliding-window --window-size""",
+    "ALiBi is not supported": "--square-alibi-mask --fill-neg-inf",
+    "MiniCPM's scaling is not supported": "--scale-emb --scale-depth --dim-model-base",
+    "cross-layer attention is not supported": "--cla-share-factor --share-kvstates",
+    "Phi-3.5-MoE's biases are not supported": "--add-dense-bias --add-output-layer-bias",
+    "this router is not supported": """--num-zero-experts --n-hash-layers
+        --moe-device-level-aux-loss-coeff --moe-comm-aux-loss-coeff""",
+    "upstream computes this loss wrongly; use --moe-router-load-balancing-type seq_aux_loss": (
+        "--seq-aux"
+    ),
+    "post-norm residuals are not supported": "--apply-residual-connection-post-layernorm",
+    "the legacy model classes are not supported": "--use-legacy-models --openai-gelu",
+    "8-bit training is not supported; use --bf16": "--fp8-*",
+    "the batch size and the weight decay are constant, and there is one learning rate": """
+        --rampup-batch-size --start-weight-decay --end-weight-decay --weight-decay-incr-style
+        --decoupled-*""",
+    "instruction data and LoRA are not supported here; see jaxmodel train --init": """
+        --is-instruction-dataset --stage --prompt-type --lora-*""",
+    "there is no mock data; give --data-path": "--mock-data",
+}
+REFUSED = {pattern: reason for reason, patterns in _REFUSED.items() for pattern in patterns.split()}
+"""Shell-style patterns of flag names, and why each is refused."""
