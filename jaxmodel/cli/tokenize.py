@@ -1,0 +1,59 @@
+"""`jaxmodel tokenize`: write Megatron's `.bin/.idx` token files."""
+
+import os
+from collections.abc import Sequence
+
+from jaxmodel.console import Parser
+from jaxmodel.errors import InputError, notice
+from jaxmodel.files import local_path
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "jaxmodel tokenize",
+        "Write PREFIX.bin and PREFIX.idx, the token files that jaxmodel and Megatron train on.\n"
+        "Each text file, and each line of JSON Lines, is one document.",
+        "jaxmodel tokenize web.jsonl.gz books/ --tokenizer my-model --out data/corpus",
+    )
+    add = parser.add_argument
+    add(
+        "inputs", nargs="+", metavar="PATH", help="text, JSON Lines (both also gzipped), or folders"
+    )
+    add("--out", required=True, metavar="PREFIX", help="the two files' name, without an extension")
+    add("--tokenizer", default="bytes", help="'bytes' (the default), a model folder or a hub id")
+    add("--json-key", default="text", metavar="KEY", help="where JSON has the text (default: text)")
+    end = parser.add_mutually_exclusive_group()
+    end.add_argument(
+        "--eod-id", type=int, metavar="N", help="ends each document (default: the tokenizer's)"
+    )
+    end.add_argument("--no-eod", action="store_true", help="append no end-of-document token")
+    add("--overwrite", action="store_true", help="replace existing files")
+    return parser
+
+
+def main(words: Sequence[str]) -> None:
+    args = _parser().parse_args(words)
+
+    from jaxmodel.data import documents, encoding, indexed
+    from jaxmodel.formats.tokenizer import Tokenizer, load_assets
+
+    if os.path.basename(args.out) in ("", ".", "..", "~") or "://" in args.out:
+        raise InputError(f"--out takes a local prefix such as data/corpus, not {args.out!r}")
+    prefix = indexed.bare_prefix(local_path(args.out))
+    for path in indexed.pair(prefix):
+        if os.path.exists(path) and not args.overwrite:
+            raise InputError(f"{path} exists; choose another --out, or pass --overwrite")
+    files = documents.find_files(args.inputs)
+    if args.json_key != "text" and not any(map(documents.is_json_lines, files)):
+        notice("--json-key has no effect, since no input is named .jsonl, .ndjson or .json")
+
+    assets = load_assets(args.tokenizer)
+    tokenizer = Tokenizer(assets)
+    if args.eod_id is not None and not 0 <= args.eod_id < tokenizer.vocab_size:
+        raise InputError(f"--eod-id must be from 0 to {tokenizer.vocab_size - 1}")
+    eod_id = None if args.no_eod else encoding.end_of_document(tokenizer, args.eod_id)
+    texts, _ = encoding.all_documents(files, documents.label(args.inputs), json_key=args.json_key)
+    encoding.write_texts(texts, prefix, assets, eod_id=eod_id)
+
+    corpus = indexed.read_indexed(prefix)
+    print(f"{prefix}: {len(corpus)} documents, {corpus.token_count} tokens, {corpus.tokens.dtype}")

@@ -1,0 +1,83 @@
+"""Token sequences, wherever they came from, and their split into training and validation."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from jaxmodel.errors import InputError
+
+_PROBES = 64
+_PROBE_TOKENS = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Sequence `i` is `tokens[starts[i]:][:lengths[i]]`. The arrays may be memory maps.
+
+    Attributes:
+        name: What messages call it.
+        answers: For chats, 1 at each of `tokens` that the assistant wrote.
+    """
+
+    name: str
+    tokens: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    answers: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def token_count(self) -> int:
+        return int(self.lengths.sum(dtype=np.int64))
+
+    def sequences(self, first: int, stop: int) -> Self:
+        return dataclasses.replace(
+            self, starts=self.starts[first:stop], lengths=self.lengths[first:stop]
+        )
+
+    def span(self, first: int, stop: int) -> Self:
+        """Tokens `first` to `stop` of the joined sequences, which cuts the outer two."""
+        edges = np.concatenate([[0], np.cumsum(self.lengths, dtype=np.int64)])
+        clipped = edges.clip(first, stop)
+        starts, lengths = self.starts + (clipped - edges)[:-1], np.diff(clipped)
+        return dataclasses.replace(self, starts=starts[lengths > 0], lengths=lengths[lengths > 0])
+
+    def require_in_vocabulary(self, ids: np.ndarray, vocab_size: int) -> None:
+        """Refuse `ids`, which were read from this corpus, if the model has no row for one."""
+        if ids.size and not (ids.min() >= 0 and ids.max() < vocab_size):
+            wrong = ids[~((ids >= 0) & (ids < vocab_size))][0]
+            raise InputError(
+                f"{self.name} holds token id {wrong}, outside the model's vocabulary of "
+                f"{vocab_size}; raise vocab_size, or tokenize with the model's tokenizer"
+            )
+
+    def probes(self) -> list[np.ndarray]:
+        """Evenly spread runs of tokens: all of a small corpus, and four million of a large one."""
+        stride = max(_PROBE_TOKENS, -(-len(self.tokens) // _PROBES))
+        return [self.tokens[at : at + _PROBE_TOKENS] for at in range(0, len(self.tokens), stride)]
+
+    def digest(self) -> str:
+        """A hash of every length and of the probes. It is the same wherever the files lie."""
+        digest = hashlib.sha256(self.lengths.data)
+        for probe in self.probes():
+            digest.update(probe.astype("<i8").data)
+        return digest.hexdigest()
+
+
+def split_points(count: int, shares: Sequence[float], *, at_least: int = 0) -> tuple[int, int]:
+    """Where the training part and the validation part of `count` items end.
+
+    With `at_least`, both parts get that many items if there are enough, and training comes first.
+    """
+    train, valid, _ = np.asarray(shares, np.float64) / np.sum(shares, dtype=np.float64)
+    train_end, valid_end = round(float(train * count)), round(float((train + valid) * count))
+    if at_least:
+        spare = at_least if valid and count >= 2 * at_least else 0
+        train_end = min(max(train_end, at_least), count - spare)
+        valid_end = max(valid_end, train_end + spare) if spare else train_end
+    return train_end, valid_end

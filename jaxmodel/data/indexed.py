@@ -1,0 +1,119 @@
+"""Megatron's `.bin/.idx` pair: token ids back to back, and an index of their sequences."""
+
+import array
+import contextlib
+import os
+import struct
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxmodel.config.training import require_version
+from jaxmodel.data.corpus import Corpus
+from jaxmodel.errors import InputError
+
+_MAGIC = b"MMIDIDX\0\0"
+_VERSION = 1
+_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, sequences, documents plus one.
+_TYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
+
+
+def pair(prefix: Path) -> tuple[Path, Path]:
+    """The `.bin` and `.idx` of a prefix, which may itself hold dots."""
+    return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+
+
+def bare_prefix(path: Path) -> Path:
+    """The prefix, also where it was written with one of its extensions."""
+    return path.with_suffix("") if path.suffix in (".bin", ".idx") else path
+
+
+def token_type(vocab_size: int) -> np.dtype:
+    """The type that Megatron's own tool picks."""
+    return np.dtype("<u2" if vocab_size < 65500 else "<i4")
+
+
+def _map(path: Path) -> np.ndarray:
+    try:
+        if path.stat().st_size == 0:
+            raise InputError(f"{path} is empty; tokenize the data again")
+        return np.asarray(np.memmap(path, np.uint8, mode="r"))
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}; a prefix needs both its .bin and its .idx"
+        ) from None
+
+
+def read_indexed(prefix: Path) -> Corpus:
+    """Map a pair into memory. The index is checked against both files; no token is read."""
+    bin_path, idx_path = pair(prefix)
+    index, data = _map(idx_path), _map(bin_path)
+
+    def damaged(reason: str) -> InputError:
+        return InputError(f"{idx_path} {reason}; copy the pair again, or tokenize the data again")
+
+    if len(index) < _HEADER.size or bytes(index[: len(_MAGIC)]) != _MAGIC:
+        raise damaged("is not a Megatron index")
+    _, version, code, count, boundaries = _HEADER.unpack_from(index.data)
+    require_version(idx_path, version, _VERSION)
+    if code not in _TYPES:
+        raise damaged(f"has the unknown token type {code}")
+    size = _HEADER.size + 12 * count + 8 * boundaries
+    # A multimodal index has one more byte for each sequence, and nothing in its header says so.
+    if len(index) not in (size, size + count):
+        raise damaged(f"claims {count} sequences, which take {size} bytes, but has {len(index)}")
+    if index[size:].any():
+        raise InputError(f"{idx_path} is multimodal; only text can be trained on")
+
+    dtype = _TYPES[code]
+    lengths = np.frombuffer(index.data, "<i4", count, _HEADER.size)
+    offsets = np.frombuffer(index.data, "<i8", count, _HEADER.size + 4 * count)
+    if (lengths < 0).any() or (offsets < 0).any() or (offsets % dtype.itemsize).any():
+        raise damaged("has a negative length or a misplaced sequence")
+    starts = offsets // dtype.itemsize
+    tokens = np.frombuffer(data.data, dtype, len(data) // dtype.itemsize)
+    corpus = Corpus(str(bin_path), tokens, starts, lengths)
+    if (starts > len(tokens)).any() or (starts + lengths > len(tokens)).any():
+        raise damaged(f"points past the end of {bin_path.name}, which has {len(data)} bytes")
+    if corpus.token_count * dtype.itemsize != len(data):
+        raise damaged(
+            f"lists {corpus.token_count} tokens, but {bin_path.name} has {len(tokens)} "
+            f"in {len(data)} bytes"
+        )
+    return corpus
+
+
+@contextlib.contextmanager
+def write_indexed(prefix: Path, dtype: DTypeLike) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yield a function that adds one document. The pair appears once the block has ended well."""
+    dtype = np.dtype(dtype)
+    code = next(code for code, known in _TYPES.items() if known == dtype)
+    scratch = pair(prefix.with_name(f".{prefix.name}.{uuid.uuid4().hex[:8]}.partial"))
+    lengths = array.array("i")
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with scratch[0].open("wb") as file:
+
+            def add(document: np.ndarray) -> None:
+                file.write(document.astype(dtype).data)
+                lengths.append(len(document))
+
+            yield add
+        sizes = np.array(lengths, "<i8")
+        with scratch[1].open("wb") as file:
+            file.write(_HEADER.pack(_MAGIC, _VERSION, code, len(sizes), len(sizes) + 1))
+            file.write(sizes.astype("<i4").data)
+            file.write(((np.cumsum(sizes) - sizes) * dtype.itemsize).astype("<i8").data)
+            file.write(np.arange(len(sizes) + 1, dtype="<i8").data)
+        # The index lands last, so whoever finds one finds its tokens too.
+        for written, target in zip(scratch, pair(prefix), strict=True):
+            os.replace(written, target)
+    except OSError as error:
+        raise InputError(f"cannot write {prefix}.bin: {error.strerror or error}") from None
+    finally:
+        for path in scratch:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -1,0 +1,37 @@
+"""One row of a batch, and the arrays that keep its documents apart."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmodel.config.training import DataConfig
+
+Example = dict[str, np.ndarray]
+
+
+class Row(NamedTuple):
+    """Arrays of the sequence length. `ends` is true at the last input of each document."""
+
+    tokens: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+    ends: np.ndarray
+
+
+def to_example(row: Row, config: DataConfig) -> Example:
+    """The row under the keys that `jaxmodel.loss` reads."""
+    example = {
+        "tokens": row.tokens.astype(np.int32),
+        "targets": row.targets.astype(np.int32),
+        "weights": row.weights.astype(np.float32),
+    }
+    opens = np.concatenate([[False], row.ends[:-1]])
+    places = np.arange(len(opens), dtype=np.int32)
+    if config.reset_attention:
+        example["segment_ids"] = np.cumsum(opens, dtype=np.int32)
+    if config.reset_positions:
+        example["positions"] = places - np.maximum.accumulate(places * opens)
+    elif config.reset_attention:
+        # Left to itself, the model would restart positions with each segment.
+        example["positions"] = places
+    return example
