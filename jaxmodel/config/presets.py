@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from jaxmodel.config.dense import AttentionConfig, MLPConfig
-from jaxmodel.config.model import ModelConfig
+from jaxmodel.config.dense import AttentionConfig, MLPConfig, NormConfig
+from jaxmodel.config.model import InitConfig, LayerConfig, ModelConfig
 from jaxmodel.config.moe import MoEConfig, RouterConfig
-from jaxmodel.config.ssm import Mamba2Config
+from jaxmodel.config.ssm import Mamba1Config, Mamba2Config
 from jaxmodel.config.training import OptimizerConfig, RunConfig, TrainConfig
 from jaxmodel.errors import InputError, suggestion
 
@@ -37,7 +37,93 @@ def _tiny() -> RunConfig:
     )
 
 
-PRESETS: dict[str, Callable[[], RunConfig]] = {"tiny": _tiny}
+def _at_scale(model: ModelConfig, *, seq_len: int = 4096, batch_size: int = 256) -> RunConfig:
+    """A starting point for a long run. The data and its tokenizer are the user's."""
+    train = TrainConfig(
+        steps=100_000, batch_size=batch_size, seq_len=seq_len, dtype="bfloat16", remat="full"
+    )
+    return RunConfig(
+        model=model, train=train, optimizer=OptimizerConfig(min_lr=3e-5, warmup_steps=2000)
+    )
+
+
+def _blackmamba(blocks: int, hidden_size: int, width: int, vocab_size: int = 50304) -> ModelConfig:
+    """Mamba-1 and top-1 switch blocks in turn, balanced by Sinkhorn in training."""
+    router = RouterConfig(
+        top_k=1, score="sigmoid", bias=True, balance="sinkhorn", sinkhorn_sharpness=2
+    )
+    switch = MoEConfig(experts=8, expert=MLPConfig(width=width, activation="gelu"), router=router)
+    pair = (LayerConfig(branches=(Mamba1Config(),)), LayerConfig(branches=(switch,)))
+    return ModelConfig(
+        layers=pair * (blocks // 2),
+        hidden_size=hidden_size,
+        vocab_size=vocab_size,
+        final_norm=NormConfig(type="layer"),
+        tied_head=True,
+        residual_fp32=True,
+        init=InitConfig(scheme="fan_in"),
+    )
+
+
+def _blackmamba_tiny() -> RunConfig:
+    return _tiny().replace(model=_blackmamba(4, 64, 128, BYTE_VOCAB_SIZE))
+
+
+def _mamba2() -> RunConfig:
+    """The shape of state-spaces/mamba2-2.7b."""
+    model = ModelConfig(
+        pattern="M" * 64,
+        hidden_size=2560,
+        vocab_size=50288,
+        tied_head=True,
+        residual_fp32=True,
+        init=InitConfig(scheme="fan_in"),
+    )
+    return _at_scale(model)
+
+
+def _hybrid() -> RunConfig:
+    """Mamba2 with a little attention and no position embedding: a `nemotron_h`."""
+    model = ModelConfig(
+        pattern="M-M-M-M*-M-M-" * 4,
+        hidden_size=4096,
+        vocab_size=131072,
+        mamba2=Mamba2Config(groups=8),
+        attention=AttentionConfig(heads=32, kv_heads=8, rope=None),
+        mlp=_squared_relu(21504),
+    )
+    return _at_scale(model)
+
+
+def _hybrid_moe() -> RunConfig:
+    """A `nemotron_h` with 128 experts, of which each token takes 6."""
+    router = RouterConfig(top_k=6, score="sigmoid", scale=2.5, expert_bias=True, balance="none")
+    model = ModelConfig(
+        pattern="MEMEM*E" * 7,
+        hidden_size=2688,
+        vocab_size=131072,
+        mamba2=Mamba2Config(d_inner=4096, groups=8),
+        attention=AttentionConfig(heads=32, kv_heads=2, head_dim=128, rope=None),
+        moe=MoEConfig(
+            experts=128, expert=_squared_relu(1920), shared=_squared_relu(3840), router=router
+        ),
+    )
+    return _at_scale(model)
+
+
+def _squared_relu(width: int) -> MLPConfig:
+    return MLPConfig(width=width, activation="relu2", gated=False)
+
+
+PRESETS: dict[str, Callable[[], RunConfig]] = {
+    "tiny": _tiny,
+    "blackmamba-tiny": _blackmamba_tiny,
+    "blackmamba-1.5b": lambda: _at_scale(_blackmamba(30, 1152, 3072), seq_len=2048),
+    "blackmamba-2.8b": lambda: _at_scale(_blackmamba(36, 1472, 3872), seq_len=2048),
+    "mamba2-2.7b": _mamba2,
+    "hybrid-8b": _hybrid,
+    "hybrid-moe-30b": _hybrid_moe,
+}
 
 
 def preset(name: str) -> RunConfig:

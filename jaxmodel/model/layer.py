@@ -75,9 +75,9 @@ class Layer(HiddenModule):
         updates, aux = {}, {}
         for number, (kind, branch) in enumerate(self._branches().items()):
             own = context.fold(number)
-            y, updates[kind], found = branch._apply(
-                normed[self.config.norm_names[number]], own.fold(0), (states and states[kind]) or None
-            )
+            state = states[kind] if states and states[kind] else None
+            x = normed[self.config.norm_names[number]]
+            y, updates[kind], found = branch._apply(x, own.fold(0), state)
             aux |= {f"{kind}.{name}": value for name, value in found.items()}
             if context.taps:
                 aux[kind] = y

@@ -49,7 +49,7 @@ class Stack(HiddenModule):
 
     @property
     def layers(self) -> Sequence[Layer]:
-        """Single layers, to call and inspect. Each is a copy: changing it changes no weight here."""
+        """Single layers, to call and inspect. Each is a copy of its weights."""
         return _Layers(self)
 
     def _empty_states(self, batch_size: int, max_length: int) -> list[list[Any]]:

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+DEMO := runs/demo
+
+.PHONY: setup demo test test-slow lint bench
+
+setup: .venv/.dev
+
+.venv/.dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# libtpu is the TPU compiler, which the slow tests and `jaxmodel plan` run on the CPU.
+.venv/.tpu: .venv/.dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[tpu]"
+	touch $@
+
+# Only the peers' scans are used, so their own pins must not move ours.
+.venv/.peers: .venv/.dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps mamba2-jax mambapy einops
+	touch $@
+
+demo: setup
+	$(BIN)/python examples/demo_text.py $(DEMO)/text
+	$(BIN)/jaxmodel train --preset tiny --data $(DEMO)/text/train --out $(DEMO)/run --mesh tp=2,ep=2
+	$(BIN)/jaxmodel convert $(DEMO)/run $(DEMO)/model --overwrite
+	$(BIN)/python examples/demo_score.py $(DEMO)/model $(DEMO)/text
+	$(BIN)/torch-bridge generate $(DEMO)/model --prompt "The return value " \
+		--max-new-tokens 200 --temperature 0.6
+	$(BIN)/jaxmodel-parity $(DEMO)/model
+
+test: setup
+	$(PYTEST)
+
+# One at a time: several of these hold a real model or the TPU compiler in memory.
+test-slow: .venv/.tpu
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.peers
+	$(BIN)/python -m benchmarks $(TOPICS)

@@ -1,0 +1,101 @@
+import functools
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxmodel
+from jaxmodel.model import objective
+from jaxmodel.model.weights import named_weights
+from tests.model.support import HYBRID, build, some_tokens
+from tests.support import assert_close
+
+BATCH = {
+    "tokens": some_tokens(4, 12),
+    "segment_ids": np.cumsum(some_tokens(4, 12) % 5 == 0, axis=1, dtype=np.int32),
+}
+
+
+def compiled_gradients(model, **options):
+    step = jax.value_and_grad(lambda model: jaxmodel.loss(model, BATCH, **options)[0])
+    return jax.jit(step).lower(model).compile()
+
+
+@functools.cache
+def on_one_device():
+    return compiled_gradients(build())(build())
+
+
+def assert_same_as_one_device(result):
+    (loss, gradients), (want, wanted) = result, on_one_device()
+    assert_close(loss, want, 1e-6)
+    gradients = named_weights(jax.device_get(gradients))
+    for name, gradient in named_weights(jax.device_get(wanted)).items():
+        assert_close(gradients[name], gradient, 1e-4, name)
+
+
+def test_tp_extend_ep_gives_one_devices_gradients_and_gathers_no_expert():
+    model = build(mesh=jaxmodel.make_mesh(tp=2, ep=2))
+    experts = model.stack.blocks[0][1].moe.experts_up[...]
+    assert {shard.data.shape for shard in experts.addressable_shards} == {(2, 2, 24, 12)}
+    step = compiled_gradients(model)
+    assert_same_as_one_device(step(model))
+    text = step.as_text()
+    assert " all-to-all(" in text
+    assert re.search(r"f32\[(2,)?2,24,12\]", text)
+    assert not re.search(r"f32\[(2,|1,)?[48],(24,12|12,24)\]", text)
+
+
+def test_a_mixed_mesh_with_remat_gives_one_devices_gradients():
+    model = build(mesh=jaxmodel.make_mesh(fsdp=2, cp=2, tp=2))
+    assert_same_as_one_device(compiled_gradients(model, remat="full")(model))
+
+
+def test_chunked_cross_entropy_equals_optax_on_all_logits(monkeypatch):
+    monkeypatch.setattr(objective, "_CHUNK_ON_CPU", 500)
+    model = build(HYBRID.replace(pattern="-", head_bias=True, logit_scale=0.7))
+    tokens, ids = BATCH["tokens"], BATCH["segment_ids"]
+    weights = np.random.default_rng(0).random(tokens.shape, np.float32)
+
+    def whole(model):
+        logits = model(tokens).logits[:, :-1]
+        counted = weights[:, :-1] * (ids[:, :-1] == ids[:, 1:])
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
+        return (losses * counted).sum() / counted.sum()
+
+    def chunked(model):
+        return jaxmodel.loss(model, BATCH | {"weights": weights}, remat="selective")[0]
+
+    assert "f32[4,12,44]" not in str(jax.make_jaxpr(jax.grad(chunked))(model))
+    got, want = (jax.tree.leaves(jax.jit(jax.value_and_grad(f))(model)) for f in (chunked, whole))
+    for a, b in zip(got, want, strict=True):
+        assert_close(a, b, 1e-5)
+
+
+def test_padding_adds_no_loss():
+    model, tokens = build(HYBRID.replace(pattern="*")), some_tokens(1, 6)
+    mask = np.array([[0, 1, 1, 0, 1, 0]], bool)
+    padded, metrics = jaxmodel.loss(model, {"tokens": tokens, "mask": mask})
+    assert metrics["tokens"] == 2
+    assert_close(padded, jaxmodel.loss(model, {"tokens": tokens[mask][None]})[0], 1e-6)
+
+
+def test_a_callers_explicit_mesh():
+    config, mesh = HYBRID.replace(pattern="*E"), jax.make_mesh((2, 2), ("ep", "tp"))
+    want = jaxmodel.loss(jaxmodel.Model(config, rngs=nnx.Rngs(0)), BATCH)[0]
+    with jax.set_mesh(mesh):
+        model = jaxmodel.Model(config, rngs=nnx.Rngs(0), mesh=mesh)
+        batch = jax.device_put(BATCH, jax.P("ep"))
+        loss, gradients = jax.jit(jax.value_and_grad(lambda m, b: jaxmodel.loss(m, b)[0]))(
+            model, batch
+        )
+    assert_close(loss, want, 1e-6)
+    assert np.abs(gradients.embedding.get_value()).max() > 0
+
+
+def test_a_misspelt_batch_key_is_refused():
+    with pytest.raises(jaxmodel.InputError, match="segment_ids"):
+        jaxmodel.loss(build(), {"tokens": BATCH["tokens"], "segment_id": BATCH["segment_ids"]})
