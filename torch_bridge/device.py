@@ -90,10 +90,14 @@ def _problem(torch: ModuleType, kind: str) -> str | None:
     return None
 
 
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def _load_failure(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    cause = str(error).strip().partition("\n")[0]
+    cause = _first_line(error)
     if "cannot open shared object" in cause:
         fix = "install CANN and run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`"
     else:
@@ -103,12 +107,17 @@ def _load_failure(error: BaseException) -> str:
 
 def _prepare(torch: ModuleType, kind: str, index: str | None) -> "torch.device":
     backend = getattr(torch, kind)
-    index = index or os.environ.get("LOCAL_RANK") or str(backend.current_device())
-    count = backend.device_count()
-    if not index.isdecimal() or int(index) >= count:
+    index, count = index or os.environ.get("LOCAL_RANK"), backend.device_count()
+    if index and not (index.isdecimal() and int(index) < count):
         raise InputError(f"there is no device {kind}:{index}; the last one is {kind}:{count - 1}")
-    device = torch.device(kind, int(index))
-    backend.set_device(device)
+    try:
+        device = torch.device(kind, int(index) if index else backend.current_device())
+        backend.set_device(device)
+    except RuntimeError as error:
+        raise InputError(
+            f"the {kind} device does not start ({_first_line(error)}): check its driver, "
+            "or ask for the device cpu"
+        ) from None
     if kind == "npu":
         # Compiling would start again for every new shape, and narrows what rotary accepts.
         backend.set_compile_mode(jit_compile=False)

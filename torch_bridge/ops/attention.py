@@ -37,6 +37,8 @@ def attention(
     visible: Bool[Tensor, "batch queries length"] | None,
 ) -> Float[Tensor, "batch queries heads width"]:
     """Attend to the first `length` slots, the last of which belong to the queries."""
+    if q.device.type == "npu":
+        return matmul_attention(q, k, v, scale, length, visible)
     batch, queries, heads, width = q.shape
     k, v = k[:, :length].transpose(1, 2), v[:, :length].transpose(1, 2)
     mask = None if visible is None else visible.unsqueeze(1)
@@ -52,6 +54,28 @@ def attention(
     return F.scaled_dot_product_attention(
         q.transpose(1, 2), k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
     ).transpose(1, 2)
+
+
+def matmul_attention(
+    q: Float[Tensor, "batch queries heads width"],
+    k: Float[Tensor, "batch slots kv_heads width"],
+    v: Float[Tensor, "batch slots kv_heads width"],
+    scale: float,
+    length: int,
+    visible: Bool[Tensor, "batch queries length"] | None,
+) -> Float[Tensor, "batch queries heads width"]:
+    """`attention` written out, in float32.
+
+    On an NPU, `scaled_dot_product_attention` launches the fused kernel, so it could neither
+    replace that kernel nor check it.
+    """
+    batch, queries, heads, width = q.shape
+    k, v = (part[:, :length].transpose(1, 2).float() for part in (k, v))
+    rows = (q.float() * scale).transpose(1, 2).reshape(batch, k.shape[1], -1, width)
+    scores = (rows @ k.mT).view(batch, heads, queries, length)
+    hidden = _distance(queries, length, q.device) < 0 if visible is None else ~visible.unsqueeze(1)
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).view(*rows.shape[:3], length)
+    return (weights @ v).view(batch, heads, queries, width).transpose(1, 2).to(q.dtype)
 
 
 def _distance(queries: int, keys: int, device: torch.device) -> Int[Tensor, "queries keys"]:

@@ -109,6 +109,7 @@ def decode_attention(
         (heads <= 64 * k.shape[2], "more than 64 heads share their keys"),
         (width <= 512 and width % 16 == 0, "the head width is not a multiple of 16 up to 512"),
         (k.shape[1] <= 262_144, "the cache has more than 262144 slots"),
+        (len(q) <= 65_536, "the batch has more than 65536 rows"),
     )
 
 

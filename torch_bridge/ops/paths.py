@@ -61,8 +61,10 @@ def find_ascend(device: torch.device) -> Ascend | None:
     )
 
 
-def obstacle(operator: str, ascend: Ascend, *args: Any) -> str | None:
-    """Why this call cannot be fused on this NPU, or None if it can. It reads no tensor's values."""
+def obstacle(operator: str, ascend: Ascend | None, *args: Any) -> str | None:
+    """Why this call cannot be fused, or None if it can. It reads no tensor's values."""
+    if ascend is None:
+        return "the device is not an NPU"
     if ascend.version < limits.OLDEST:
         return f"torch_npu is older than {'.'.join(map(str, limits.OLDEST))}"
     if KERNELS[operator] not in ascend.kernels:
@@ -105,12 +107,9 @@ class Chooser:
         )
 
     def _run(self, operator: str, *args: Any) -> Any:
-        ascend = find_ascend(args[0].device)
-        if ascend is None:
-            reason = "the device is not an NPU"
-        elif operator in self.plain:
+        if operator in self.plain:
             reason = "switched off"
         else:
-            reason = obstacle(operator, ascend, *args) or ""
+            reason = obstacle(operator, find_ascend(args[0].device), *args) or ""
         self._calls[operator, reason] += 1
         return PLAIN[operator](*args) if reason else getattr(fused, operator)(*args)
