@@ -6,10 +6,14 @@ JAX is imported inside the functions, so that `--help` stays quick.
 import argparse
 import contextlib
 import dataclasses
+import importlib.metadata
+import importlib.util
 import os
 import re
 from pathlib import Path
+from typing import Any
 
+from jaxmodel.config import RunConfig
 from jaxmodel.console import Parser, positive_int, say
 from jaxmodel.errors import InputError
 
@@ -69,6 +73,8 @@ def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
     """
     import jax
 
+    if jax.config.jax_platforms is None and _only_cpus():
+        jax.config.update("jax_platforms", "cpu")  # Or an installed libtpu would look for a TPU.
     _keep_compilations()
     if hosts is not None:
         _connect(hosts)
@@ -81,6 +87,32 @@ def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
             jax.config.update("jax_num_cpu_devices", local)
     if jax.default_backend() == "cpu" and 1 < devices <= jax.device_count():
         say(f"simulating {devices} devices on the CPU")
+
+
+def train(config: RunConfig, out: str | None, *, hosts: Hosts | None, **options: Any) -> int:
+    """`jaxmodel.train.run` for a command. The status is 1 for a run that had to stop."""
+    config.mesh.check(config.model)
+    prepare(config.mesh.devices, hosts=hosts)
+    from jaxmodel.train import TrainingError, run
+
+    try:
+        run(config, out, **options)
+    except TrainingError as error:
+        say(f"jaxmodel: error: {error}")
+        return 1
+    return 0
+
+
+def _only_cpus() -> bool:
+    """Whether there is no TPU on the bus, and no plugin for any other accelerator."""
+    from jax._src.hardware_utils import num_available_tpu_chips_and_device_id
+
+    return not (
+        num_available_tpu_chips_and_device_id()[0]
+        or importlib.util.find_spec("jax_plugins")
+        or importlib.metadata.entry_points(group="jax_plugins")
+        or "PJRT_NAMES_AND_LIBRARY_PATHS" in os.environ
+    )
 
 
 def _keep_compilations() -> None:

@@ -1,0 +1,241 @@
+"""A run folder, on a disk or in a bucket: its record, and which checkpoints are whole.
+
+    run.json            the format version, the config, and how the weights are stacked
+    tokenizer/          the files that travel with the weights
+    checkpoints/STEP/   one Orbax checkpoint, whole once it holds Orbax's commit file
+
+A bucket can neither append nor rename a folder, so nothing here does.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from jaxmodel.config import RunConfig
+from jaxmodel.config.training import require_version
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.errors import InputError, import_extra, notice
+from jaxmodel.files import PathLike, decode_text, local_path
+from jaxmodel.formats.stored import Assets, StoredModel
+
+RUN_VERSION = 1
+COMMIT_FILE = "commit_success.txt"
+_RECORD = "run.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What `run.json` holds.
+
+    Attributes:
+        data: The fingerprint of the training data.
+        stacks: For each array that stacks repeated layers, the names of its weights in order.
+    """
+
+    config: RunConfig
+    data: str
+    stacks: Mapping[str, tuple[str, ...]]
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def storage_path(path: PathLike) -> epath.Path:
+    """An absolute local path, or a `gs://` one."""
+    if not os.fspath(path):
+        raise InputError("the folder's name is empty; name a folder")
+    if not is_remote(path):
+        return epath.Path(local_path(path).resolve())
+    scheme, _, rest = os.fspath(path).partition("://")
+    if scheme != "gs" or not rest.strip("/").partition("/")[2]:
+        raise InputError(f"{path} is neither a local folder nor like gs://bucket/folder")
+    import_extra("gcsfs", "tpu", "a gs:// folder")
+    from fsspec import config
+
+    # Other hosts write here too, and a cached listing would hide their files.
+    config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return epath.Path(path)
+
+
+def write_whole(path: epath.Path, data: bytes) -> None:
+    """Replace a file, so that a reader or a crash sees either the old or the new."""
+    if is_remote(path):
+        path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.partial")
+    with open(scratch, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(scratch, path)
+
+
+@contextlib.contextmanager
+def accessing(path: object) -> Iterator[None]:
+    """Turn the storage's refusals into one line."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot use {path}: {error.strerror or error}") from None
+
+
+class RunFolder:
+    """Reads and writes all of a run folder but the arrays."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.name = os.fspath(path)
+        self.path = storage_path(path)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def has_record(self) -> bool:
+        with accessing(self):
+            return (self.path / _RECORD).exists()
+
+    def read_record(self) -> Record:
+        source = os.path.join(self.name, _RECORD)
+        with accessing(source):
+            text = decode_text((self.path / _RECORD).read_bytes(), source)
+        try:
+            stored = json.loads(text)
+            version = stored.get("version")
+        except (ValueError, RecursionError, AttributeError):
+            raise InputError(f"{source} is not a JSON object; repair or restore it") from None
+        require_version(source, version, RUN_VERSION)
+        try:
+            stacks = {key: tuple(map(str, names)) for key, names in stored["stacks"].items()}
+            return Record(RunConfig.from_dict(stored["config"]), stored["data"], stacks)
+        except (InputError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{source} is damaged ({error}); repair or restore it") from None
+
+    def write_record(self, record: Record, assets: Assets) -> None:
+        stored = {
+            "version": RUN_VERSION,
+            "config": record.config.to_dict(),
+            "data": record.data,
+            "stacks": record.stacks,
+        }
+        with accessing(self):
+            for name, _ in self.read_assets().files:
+                if assets.get(name) is None:
+                    (self.path / "tokenizer" / name).unlink()
+            # The record goes first: it is what marks the other files as this run's own.
+            write_whole(self.path / _RECORD, json.dumps(stored, indent=2).encode() + b"\n")
+            for name, content in assets.files:
+                write_whole(self.path / "tokenizer" / name, content)
+
+    def read_assets(self) -> Assets:
+        with accessing(self):
+            files = self._children("tokenizer")
+            return Assets(tuple((file.name, file.read_bytes()) for file in files))
+
+    def checkpoint(self, step: int) -> epath.Path:
+        return self.path / "checkpoints" / str(step)
+
+    def steps(self, *, whole: bool = True) -> list[int]:
+        """The steps of the whole checkpoints, or of the half-written ones, oldest first."""
+        with accessing(self):
+            names = [child.name for child in self._children("checkpoints")]
+            steps = {int(name) for name in names if name.isascii() and name.isdigit()}
+            return sorted(s for s in steps if (self.checkpoint(s) / COMMIT_FILE).exists() == whole)
+
+    def latest_step(self) -> int | None:
+        """The newest whole checkpoint. Half-written ones after it are passed over, aloud."""
+        latest = max(self.steps(), default=None)
+        for step in self.steps(whole=False):
+            if latest is None or step > latest:
+                notice(f"passing over the half-written checkpoint of step {step} in {self}")
+        return latest
+
+    def delete(self, step: int) -> None:
+        # The commit file goes first, so that a half-deleted checkpoint never counts as whole.
+        (self.checkpoint(step) / COMMIT_FILE).unlink(missing_ok=True)
+        self.checkpoint(step).rmtree(missing_ok=True)
+
+    def _children(self, name: str) -> list[epath.Path]:
+        folder = self.path / name
+        children = folder.iterdir() if folder.exists() else ()
+        return sorted(c for c in children if c != folder and not c.name.startswith("."))
+
+
+def is_run(path: PathLike) -> bool:
+    """Whether `path` is a folder that training wrote."""
+    return bool(os.fspath(path)) and RunFolder(path).has_record()
+
+
+def open_run(path: PathLike, *, step: int | None = None) -> StoredModel:
+    """The weights of a run's newest whole checkpoint, or of the one at `step`."""
+    folder = RunFolder(path)
+    record = folder.read_record()
+    step = folder.latest_step() if step is None else step
+    if step is None:
+        raise InputError(f"{folder} has no whole checkpoint yet; let it train until it saves")
+    if step not in (steps := folder.steps()):
+        raise InputError(f"{folder} has no checkpoint of step {step}; choose from {steps}")
+    reader = _WeightReader(folder.checkpoint(step), record)
+    return StoredModel(record.config.model, reader, folder.read_assets())
+
+
+class _WeightReader:
+    """Reads single weights. A stack is held only until each of its layers has been read."""
+
+    def __init__(self, checkpoint: epath.Path, record: Record) -> None:
+        self._checkpoint = checkpoint
+        self._specs = weight_specs(record.config.model)
+        self._stacks = record.stacks
+        self._homes = {name: key for key, names in record.stacks.items() for name in names}
+        self._unread: dict[str, np.ndarray] = {}
+
+    def __call__(self, name: str) -> np.ndarray:
+        shape = self._specs[name].shape
+        if name not in self._homes:
+            return self._read(name, shape)
+        if name not in self._unread:
+            names = self._stacks[self._homes[name]]
+            stack = self._read(self._homes[name], (len(names), *shape))
+            self._unread.update(zip(names, stack, strict=True))
+        return self._unread.pop(name)
+
+    def _read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
+        # Orbax's documented layout, read directly: one array costs no pass over all the others.
+        import tensorstore
+
+        base = self._checkpoint.as_posix()
+        base_spec: Any = f"{base}/" if is_remote(base) else {"driver": "file", "path": f"{base}/"}
+        store = {"driver": "ocdbt", "base": base_spec, "path": f"weights.{key}/"}
+        try:
+            opened = tensorstore.open({"driver": "zarr3", "kvstore": store}, read=True).result()
+            array = opened.read().result()
+        except ValueError as error:
+            raise damaged(self._checkpoint, error) from None
+        if array.shape != shape:
+            raise damaged(self._checkpoint, f"{key} is {array.shape}, and the config says {shape}")
+        return array
+
+
+def damaged(checkpoint: epath.Path, cause: object) -> InputError:
+    """The error for a checkpoint that was whole once, and can no longer be read."""
+    return InputError(
+        f"cannot read the checkpoint {checkpoint} ({brief(cause)}); restore it, "
+        "or move it away to use the one before"
+    )
+
+
+def brief(error: object) -> str:
+    """A storage error without the pages of context that TensorStore appends."""
+    while isinstance(error, BaseException) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    text = str(error).partition("\n")[0]
+    _, found, reason = text.partition("[OS error ")
+    return reason.partition("]")[0] if found else text.partition(" [")[0][:200]

@@ -1,0 +1,22 @@
+"""Training: `run` is the whole loop, and the rest are its steps, for a loop of your own."""
+
+from jaxmodel.train.errors import TrainingError
+from jaxmodel.train.feed import host_rows, shard_batch
+from jaxmodel.train.launch import run
+from jaxmodel.train.optimizer import learning_rate
+from jaxmodel.train.state import TrainState, abstract_state, init_state
+from jaxmodel.train.step import abstract_batch, make_eval_step, make_train_step
+
+__all__ = [
+    "TrainState",
+    "TrainingError",
+    "abstract_batch",
+    "abstract_state",
+    "host_rows",
+    "init_state",
+    "learning_rate",
+    "make_eval_step",
+    "make_train_step",
+    "run",
+    "shard_batch",
+]

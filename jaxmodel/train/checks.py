@@ -1,0 +1,73 @@
+"""What is refused, or pointed out, before anything is compiled or written."""
+
+import jax
+from jax.sharding import Mesh
+
+from jaxmodel.config import ModelConfig, MoEConfig, RunConfig, count_parameters
+from jaxmodel.config._base import require
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.errors import notice
+from jaxmodel.layers.weights import require_room
+
+
+def check_config(config: RunConfig) -> None:
+    """The rules that span the tables of a config."""
+    model, train, mesh = config.model, config.train, config.mesh
+    mesh.check(model)
+    require(config.data.paths, "there is no data to train on; give --data, or paths under [data]")
+    if model.max_length and train.seq_len > model.max_length:
+        beyond = f"seq_len ({train.seq_len}) is beyond the model's max_length ({model.max_length})"
+        require(not model.learned_positions, f"{beyond}, and it has no more positions; lower it")
+        notice(f"{beyond}, where generation will still stop")
+    rows = train.batch_size // train.accumulation
+    for moe in model.branches(MoEConfig):
+        require(
+            rows % moe.router.micro_batch == 0,
+            f"the router's micro_batch ({moe.router.micro_batch}) must divide the {rows} sequences "
+            "of batch_size / accumulation",
+        )
+    if rows % mesh.data_shards:
+        notice(
+            f"dp x fsdp x ep = {mesh.data_shards} does not divide the {rows} sequences of "
+            "batch_size / accumulation, so some devices repeat work"
+        )
+
+
+def check_devices(config: RunConfig) -> None:
+    used, seen = config.mesh.devices, jax.device_count()
+    require(
+        jax.process_count() == 1 or used == seen,
+        f"the mesh {config.mesh} has {used} devices, and the {jax.process_count()} processes "
+        f"have {seen}; give a mesh that uses them all",
+    )
+    if used < seen and jax.default_backend() != "cpu":
+        notice(f"the mesh {config.mesh} uses {used} of {seen} devices; --mesh fsdp={seen} uses all")
+
+
+def check_room(config: RunConfig, mesh: Mesh | None) -> None:
+    size = 4 * 4 * count_parameters(config.model)
+    require_room(size, mesh, "the weights, their gradients and Adam's moments")
+
+
+def check_initial_model(wanted: ModelConfig, given: ModelConfig, source: object) -> None:
+    """Weights of the same names and shapes can start a run, whatever its dropout or losses."""
+    ours, theirs = ({k: s.shape for k, s in weight_specs(c).items()} for c in (wanted, given))
+    for name in ours | theirs:
+        require(
+            ours.get(name) == theirs.get(name),
+            f"{source} does not fit the config: {name} is {theirs.get(name, 'absent')} there and "
+            f"{ours.get(name, 'absent')} in the config; train with the model's own config",
+        )
+
+
+def check_options(
+    config: RunConfig, profile: tuple[int, int] | None, log_every: int | None, *, has_events: bool
+) -> None:
+    require(log_every is None or log_every > 0, f"log_every must be above 0, not {log_every}")
+    if profile:
+        first, last = profile
+        require(
+            1 <= first <= last <= config.train.steps,
+            f"the profile's steps ({first} to {last}) must lie within 1 to {config.train.steps}",
+        )
+        require(has_events, "a profile needs somewhere to go; give a run or TensorBoard folder")

@@ -1,0 +1,244 @@
+"""A whole run: check the input, claim the folder, find the first state, and loop."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable
+
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxmodel.checkpoint.models import open_source
+from jaxmodel.checkpoint.runs import RunFolder, accessing, storage_path
+from jaxmodel.checkpoint.runs_arrays import Saver
+from jaxmodel.checkpoint.runs_lock import exclusive
+from jaxmodel.config import RunConfig, count_parameters
+from jaxmodel.config._base import require
+from jaxmodel.data import load_data
+from jaxmodel.errors import import_extra, notice
+from jaxmodel.files import PathLike
+from jaxmodel.formats.stored import Assets, StoredModel
+from jaxmodel.formats.tokenizer import byte_assets
+from jaxmodel.model import Model
+from jaxmodel.model.weights import from_stored
+from jaxmodel.sharding import make_mesh
+from jaxmodel.train import checks, hosts, resume
+from jaxmodel.train.errors import TrainingError
+from jaxmodel.train.journal import Journal
+from jaxmodel.train.loop import Loop
+from jaxmodel.train.report import Record, display
+from jaxmodel.train.state import TrainState, init_state
+
+
+def run(
+    config: RunConfig,
+    out: PathLike | None,
+    *,
+    init: PathLike | StoredModel | None = None,
+    load: PathLike | None = None,
+    load_optimizer: bool = True,
+    load_rng: bool = True,
+    save_optimizer: bool = True,
+    tensorboard: PathLike | None = None,
+    log_every: int | None = None,
+    profile: tuple[int, int] | None = None,
+    check_finite: bool = True,
+    cache_dir: PathLike | None = None,
+    on_step: Callable[[Record], None] | None = None,
+) -> TrainState:
+    """Train to `config.train.steps` on `config.mesh`, and return the last state.
+
+    A run starts from the first of these that exists: the newest whole checkpoint in `out`, the
+    newest in `load`, the weights of `init`, and random weights. SIGTERM and Ctrl-C take effect
+    after a checkpoint. With several processes, each makes the same call.
+
+    Args:
+        out: The run folder, local or `gs://`. With None, nothing is saved.
+        init: Any model that loads, a run folder too. Only its weights and tokenizer are used.
+        load: Another run folder to go on from, at its step. It is only read.
+        load_optimizer: False starts Adam's moments at zero when a checkpoint is restored.
+        load_rng: False takes the random state from the config's seed.
+        save_optimizer: False leaves out the moments, so a checkpoint cannot resume exactly.
+        tensorboard: Where events go; `out/tensorboard` by default.
+        log_every: Steps between printed lines. The files get every step.
+        profile: The first and last step of a trace, written beside the events.
+        check_finite: False trains on through a non-finite loss.
+        cache_dir: Where tokenised text is kept.
+        on_step: Called with each line of `metrics.jsonl` as a dict, on every process.
+
+    Raises:
+        InputError: For bad input, before anything is compiled or overwritten.
+        TrainingError: For a non-finite loss or a failed write. Earlier checkpoints are intact.
+    """
+    train = config.train
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            checks.check_config(config)
+            checks.check_devices(config)
+            mesh = make_mesh(**config.mesh.to_dict()) if config.mesh.devices > 1 else None
+            checks.check_room(config, mesh)
+            folder = None if out is None else RunFolder(out)
+            events = folder and folder.path / "tensorboard"
+            if tensorboard is not None:
+                import_extra("tensorboardX", "plot", "TensorBoard")
+                events = storage_path(tensorboard)
+            checks.check_options(config, profile, log_every, has_events=events is not None)
+            if folder:
+                resume.require_usable(folder)
+            # Read here only to refuse early. What counts is read once the folder is ours.
+            source = _with_checkpoint(folder, load)
+            if source:
+                resume.require_same_model(source, config)
+            initial = None if source else _open_initial(init, config)
+            assets = source.read_assets() if source else initial.assets if initial else Assets()
+            data = load_data(
+                config.data,
+                seq_len=train.seq_len,
+                vocab_size=config.model.vocab_size,
+                seed=train.seed,
+                train_samples=train.steps * train.batch_size,
+                valid_samples=train.eval_steps * train.batch_size,
+                assets=assets,
+                cache_dir=cache_dir,
+            )
+            owned = None
+            if folder and hosts.is_primary():
+                owned = stack.enter_context(exclusive(folder))
+
+        record = resume.record_of(config, data.fingerprint)
+        with hosts.together():
+            origin = _origin(folder, load, record, optimizer=load_optimizer, rng=load_rng)
+        start = origin.step if origin else 0
+        require(len(set(hosts.gather(start))) == 1, _NOT_SHARED)
+        if origin:
+            state = resume.restore_state(origin, config, mesh, data.assets)
+        else:
+            state = _first_state(config, mesh, initial, data.assets)
+        if origin and start >= train.steps:
+            hosts.tell(f"{origin.folder} is at step {start} already; raise the steps to train on")
+            return state
+
+        journal = None
+        with hosts.together():
+            if hosts.is_primary():
+                with accessing(events or folder):
+                    if folder:
+                        folder.write_record(record, data.assets)
+                        for step in folder.steps(whole=False):
+                            folder.delete(step)
+                    journal = Journal(stack, folder and folder.path, events, start)
+        with hosts.together():
+            require(not folder or folder.has_record(), _NOT_SHARED)
+        hosts.tell(
+            f"training {count_parameters(config.model):,} parameters on {config.mesh}"
+            + (f", from step {start} of {origin.folder}" if origin else "")
+        )
+
+        try:
+            with contextlib.ExitStack() as running:
+                saver = folder and running.enter_context(Saver(folder, keep=train.keep))
+                show = running.enter_context(display(start, train.steps, log_every))
+                output = _Output(journal, saver, owned, save_optimizer, [show, on_step])
+                running.callback(output.close)
+                loop = Loop(
+                    config,
+                    data,
+                    output.log,
+                    output.save,
+                    bytewise=dict(data.assets.files) == dict(byte_assets().files),
+                    check_finite=check_finite,
+                    profile=profile and (*profile, os.fspath(events or "")),
+                )
+                state, signal = loop.run(state)
+        except (TrainingError, OSError) as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise TrainingError(f"{error}. {_what_is_left(folder)}") from error
+        if folder:
+            hosts.tell(f"saved step {int(state.step)} in {folder}")
+    if signal:
+        hosts.act_on(signal)
+    return state
+
+
+_NOT_SHARED = "the processes do not see the same run folder; use a shared disk, or a gs:// folder"
+
+
+@dataclasses.dataclass
+class _Output:
+    """Where the loop's records and states go. Only process 0 has a journal, and owns the folder."""
+
+    journal: Journal | None
+    saver: Saver | None
+    owned: Callable[[], bool] | None
+    save_optimizer: bool
+    watchers: list[Callable[[Record], None] | None]
+
+    def log(self, record: Record) -> None:
+        if self.owned and not self.owned():
+            self.journal = None
+            raise TrainingError("another run has taken over the folder")
+        if self.saver:
+            self.saver.check()
+        if self.journal:
+            self.journal.write(record)
+        for watcher in filter(None, self.watchers):
+            watcher(record)
+
+    def save(self, step: int, state: TrainState) -> None:
+        if self.journal:
+            self.journal.sync()
+        if self.saver:
+            self.saver.save(step, resume.checkpoint_arrays(state, optimizer=self.save_optimizer))
+
+    def close(self) -> None:
+        if self.journal:
+            self.journal.sync()
+            self.journal.plot()
+
+
+def _with_checkpoint(folder: RunFolder | None, load: PathLike | None) -> RunFolder | None:
+    """The folder that the run goes on from, if any has a whole checkpoint."""
+    candidates = (folder, None if load is None else RunFolder(load))
+    return next((f for f in candidates if f and f.has_record() and f.steps()), None)
+
+
+def _origin(
+    folder: RunFolder | None, load: PathLike | None, record: resume.Record, **parts: bool
+) -> resume.Origin | None:
+    source = _with_checkpoint(folder, load)
+    if folder and source is not folder:
+        folder.latest_step()  # Tells of a half-written first checkpoint.
+    if source is None:
+        if load is not None:
+            notice(f"{load} holds no checkpoint to go on from, so the run starts at step 0")
+        return None
+    resume.require_same_model(source, record.config)
+    resume.compare_runs(source, record, in_place=source is folder)
+    return resume.Origin(source, source.latest_step() or 0, **parts)
+
+
+def _open_initial(init: PathLike | StoredModel | None, config: RunConfig) -> StoredModel | None:
+    if init is None:
+        return None
+    stored = init if isinstance(init, StoredModel) else open_source(init)
+    name = "the initial model" if init is stored else init
+    checks.check_initial_model(config.model, stored.config, name)
+    return dataclasses.replace(stored, config=config.model)
+
+
+def _first_state(
+    config: RunConfig, mesh: Mesh | None, initial: StoredModel | None, assets: Assets
+) -> TrainState:
+    if initial:
+        model = from_stored(initial, dtype="float32", mesh=mesh)
+    else:
+        model = Model(config.model, rngs=nnx.Rngs(config.train.seed), mesh=mesh)
+    model.assets = assets
+    return init_state(config, model=model)
+
+
+def _what_is_left(folder: RunFolder | None) -> str:
+    if folder and (steps := folder.steps()):
+        return f"The run has stopped, and {folder} holds a good checkpoint of step {steps[-1]}"
+    return "The run has stopped before its first checkpoint"

@@ -1,0 +1,131 @@
+"""The loop. It reads each step's numbers while the next step runs, so devices never wait."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmodel.config import RunConfig, flops_per_token
+from jaxmodel.data import Data, batches
+from jaxmodel.train.errors import TrainingError
+from jaxmodel.train.feed import host_rows, shard_batch
+from jaxmodel.train.hosts import StopSignals, tell
+from jaxmodel.train.optimizer import Arrays
+from jaxmodel.train.report import Record, step_record, validation_record
+from jaxmodel.train.speed import peak_flops
+from jaxmodel.train.state import TrainState
+from jaxmodel.train.step import make_eval_step, make_train_step
+
+
+class _Launched(NamedTuple):
+    """A step that may still be running."""
+
+    step: int
+    metrics: Arrays
+    signal: jax.Array | int
+
+
+@dataclasses.dataclass
+class Loop:
+    """Takes a state to the config's last step. The functions are all that it knows of files.
+
+    Attributes:
+        log: Receives each step's record, in order.
+        save: Receives a state that is known to be finite, after its step was logged.
+        profile: The first and the last step of a trace, and its folder.
+    """
+
+    config: RunConfig
+    data: Data
+    log: Callable[[Record], None]
+    save: Callable[[int, TrainState], None]
+    bytewise: bool
+    check_finite: bool
+    profile: tuple[int, int, str] | None
+
+    def run(self, state: TrainState) -> tuple[TrainState, int]:
+        """The last state, and the signal that ended the run early or else 0."""
+        train, mesh = self.config.train, state.model.mesh
+        start = int(state.step)
+        self._peak = peak_flops(mesh)
+        self._evaluate = make_eval_step(self.config)
+        with contextlib.ExitStack() as stack:
+            feed = self._feed(self.data.train, state, start)
+            batch = next(feed)
+            began = time.perf_counter()
+            train_step = make_train_step(self.config).lower(state, batch).compile()
+            tell(f"compiled the step in {time.perf_counter() - began:.1f} s")
+            signals = stack.enter_context(StopSignals(mesh))
+            trace = stack.enter_context(contextlib.ExitStack())
+            first, last, folder = self.profile or (0, 0, "")
+            previous, stop = None, 0
+            self._clock = time.perf_counter()
+
+            for step in range(start + 1, train.steps + 1):
+                if step == max(first, start + 1) <= last:
+                    trace.enter_context(jax.profiler.trace(folder))
+                with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                    state, metrics = train_step(state, batch)
+                launched = _Launched(step, metrics, signals.poll())
+                if step < train.steps:
+                    batch = next(feed)
+                if previous:
+                    self.log(self._read(previous))
+                    stop = stop or int(previous.signal)
+                previous = launched
+
+                ending = step == train.steps
+                validating = self.data.valid is not None and train.eval_steps > 0
+                validating &= ending or step % train.eval_every == 0
+                saving = ending or step % train.save_every == 0
+                if not (stop or saving or validating or step in (first - 1, last)):
+                    continue
+                record, previous = self._read(launched), None
+                stop = stop or int(launched.signal)
+                if step == last:
+                    trace.close()
+                self.log(record | (self._validate(state) if validating and not stop else {}))
+                if saving or stop:
+                    self.save(step, state)
+                if stop:
+                    break
+                self._clock = time.perf_counter()
+        return state, stop
+
+    def _feed(self, dataset: Any, state: TrainState, start: int) -> Iterator[Arrays]:
+        mesh, size = state.model.mesh, self.config.train.batch_size
+        local = batches(dataset, batch_size=size, start_step=start, rows=host_rows(mesh, size))
+        return (shard_batch(batch, mesh, batch_size=size) for batch in local)
+
+    def _read(self, launched: _Launched) -> Record:
+        """Wait for a step, and time it from the end of the one before."""
+        record = step_record(launched.step, jax.device_get(launched.metrics))
+        began, self._clock = self._clock, time.perf_counter()
+        for name in ("loss", "grad_norm", "weight_norm") if self.check_finite else ():
+            if not math.isfinite(record[name]):
+                raise TrainingError(
+                    f"{name} is {record[name]} at step {launched.step}; "
+                    "lower the learning rate, or warm up for longer"
+                )
+        train = self.config.train
+        speed = train.batch_size * train.seq_len / (self._clock - began)
+        flops = speed * self._flops_per_token
+        return record | {"tokens_per_second": speed, "mfu": flops / self._peak}
+
+    @functools.cached_property
+    def _flops_per_token(self) -> float:
+        return flops_per_token(self.config.model, self.config.train.seq_len)
+
+    def _validate(self, state: TrainState) -> Record:
+        """The loss on the same held-out batches each time."""
+        feed = itertools.islice(self._feed(self.data.valid, state, 0), self.config.train.eval_steps)
+        sums = jax.device_get([self._evaluate(state.model, batch) for batch in feed])
+        nats, tokens = np.sum(sums, axis=0, dtype=np.float64).tolist()
+        return validation_record(nats, tokens, bytewise=self.bytewise)

@@ -1,0 +1,92 @@
+"""What a step's numbers are called, and how they are shown while the run goes on."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxmodel.train.hosts import is_primary, tell
+
+Record = dict[str, Any]
+_SCALARS = ("loss", "cross_entropy", "learning_rate", "grad_norm", "weight_norm", "tokens")
+
+
+def step_record(step: int, metrics: Mapping[str, np.ndarray]) -> Record:
+    """A line of `metrics.jsonl`, from what the compiled step returned."""
+    record: Record = {"step": step} | {name: float(metrics[name]) for name in _SCALARS}
+    layers = sorted(int(name.split(".")[1]) for name in metrics if name.endswith(".moe.load"))
+    if not layers:
+        return record
+
+    def of_layers(name: str) -> list[np.ndarray]:
+        return [np.asarray(metrics[f"layers.{layer}.moe.{name}"], float) for layer in layers]
+
+    shares = [load / max(load.sum(), 1) for load in of_layers("load")]
+    return record | {
+        "router_loss": float(metrics["router_loss"]),
+        "balance_loss": float(np.mean(of_layers("balance_loss"))),
+        "z_loss": float(np.mean(of_layers("z_loss"))),
+        "dropped": float(np.sum(of_layers("dropped"))),
+        "dispatch_rounds": int(np.max(of_layers("rounds"))),
+        "max_expert_load": max(float(share.max()) * len(share) for share in shares),
+        "expert_load": {str(i): s.round(5).tolist() for i, s in zip(layers, shares, strict=True)},
+    }
+
+
+def validation_record(nats: float, tokens: float, *, bytewise: bool) -> Record:
+    mean = nats / tokens if tokens else math.nan
+    bits = {"validation_bits_per_byte": mean / math.log(2)} if bytewise else {}
+    return {"validation_loss": mean} | bits
+
+
+def _status(record: Record) -> str:
+    return f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
+
+
+def _line(record: Record, steps: int) -> str:
+    line = (
+        f"step {record['step']}/{steps}  {_status(record)}  MFU {record['mfu']:.1%}  "
+        f"grad norm {record['grad_norm']:.3g}  lr {record['learning_rate']:.3g}"
+    )
+    if "validation_loss" in record:
+        line += f"  validation {record['validation_loss']:.4f}"
+    if "validation_bits_per_byte" in record:
+        line += f" ({record['validation_bits_per_byte']:.3f} bits/byte)"
+    return line
+
+
+@contextlib.contextmanager
+def display(start: int, steps: int, every: int | None) -> Iterator[Callable[[Record], None]]:
+    """Yield a function that shows a record: as a bar on a terminal, else as a line now and then."""
+    live = is_primary() and sys.stderr.isatty()
+    every = every or (None if live else 10)
+
+    def print_line(record: Record) -> None:
+        step = record["step"]
+        due = every and (step % every == 0 or step == start + 1)
+        if due or step == steps or "validation_loss" in record:
+            tell(_line(record, steps))
+
+    if not live:
+        yield print_line
+        return
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.MofNCompleteColumn(),
+        progress.BarColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.description}"),
+        console=console.Console(stderr=True),
+        transient=True,
+    ) as bar:
+        task = bar.add_task("", total=steps, completed=start)
+
+        def advance(record: Record) -> None:
+            bar.update(task, completed=record["step"], description=_status(record))
+            print_line(record)
+
+        yield advance

@@ -1,0 +1,43 @@
+"""The peak arithmetic rate that MFU is a share of."""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+# The makers' dense bfloat16 figures, for one JAX device. A 7x chip is two devices.
+_PEAK_TERAFLOPS = {
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v5p": 459,
+    "TPU v6 lite": 918,
+    "TPU7x": 2307 / 2,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H200": 989,
+    "NVIDIA A100-SXM4-40GB": 312,
+    "NVIDIA A100-SXM4-80GB": 312,
+}
+
+
+def peak_flops(mesh: Mesh | None) -> float:
+    """FLOP/s of the whole mesh: as published, or else as a large matmul reaches here and now."""
+    device = jax.local_devices()[0]
+    devices = mesh.size if mesh else 1
+    if device.device_kind in _PEAK_TERAFLOPS:
+        return _PEAK_TERAFLOPS[device.device_kind] * 1e12 * devices
+    if device.platform == "cpu":  # Simulated devices share the cores that one matmul uses.
+        return _matmul_flops(768, "float32") * jax.process_count()
+    return _matmul_flops(8192, "bfloat16") * devices
+
+
+@functools.cache
+def _matmul_flops(size: int, dtype: str) -> float:
+    x, times = jnp.ones((size, size), dtype), []
+    for _ in range(5):
+        start = time.perf_counter()
+        (x @ x).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
