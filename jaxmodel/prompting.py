@@ -6,9 +6,7 @@ No framework loads here, and a bad option or prompt file is refused while parsin
 import argparse
 import json
 import re
-import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from jaxmodel import console, files
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.sampling import Sampling
 from jaxmodel.errors import InputError
+from jaxmodel.streaming import Meter, Reply, show
 
 if TYPE_CHECKING:
     from jaxmodel.formats.stored import Assets
@@ -24,9 +23,6 @@ if TYPE_CHECKING:
 
 Generate = Callable[..., Any]
 """A model's `generate`, taking NumPy arrays and returning what `np.asarray` reads."""
-
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_STREAM_CONTEXT = 8  # Tokens. A tokenizer decodes a word's leading space only after another word.
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -142,132 +138,72 @@ def open_tokenizer(args: argparse.Namespace, assets: "Assets") -> "Tokenizer":
 def run(
     args: argparse.Namespace, config: ModelConfig, assets: "Assets", generate: Generate
 ) -> None:
-    """Print the continuation of each prompt, then the speed. A single prompt streams."""
-    tokenizer = open_tokenizer(args, assets)
-    chat = args.chat or args.system is not None
-    rows = [_encode(tokenizer, prompt, chat, args.system) for prompt in args.prompts]
-    stops = [_stop_token(tokenizer, word) for word in args.stop_token]
-    if not args.ignore_eos:
-        stops += [token for token in tokenizer.stop_ids if token < config.vocab_size]
-    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "prefill_chunk")
-    options = {name: getattr(args, name) for name in names} | {"stop_tokens": tuple(stops)}
-    for number, row in enumerate(rows, 1):  # Find a bad prompt before anything is printed.
-        try:
-            Sampling(max_new_tokens=1, stop_tokens=tuple(stops)).steps(config, np.array([row]))
-        except InputError as error:
-            raise InputError(f"prompt {number}: {error}") from None
+    """Print the continuation of each prompt, then the speed."""
+    Request(args, config, assets).run(generate)
 
-    streaming = len(rows) == 1 and not args.json
-    meter = _Meter()
-    for first in range(0, len(rows), args.batch_size):
-        batch = rows[first : first + args.batch_size]
-        prompts = args.prompts[first : first + args.batch_size]
-        replies = [_Reply(tokenizer, [] if chat else row, stops) for row in batch]
-        echoes = ["" if chat else prompt for prompt in prompts]
-        # Batches must not share their random draws.
-        options["seed"] = (args.seed + first) % 2**32
-        _generate(generate, batch, options, replies, meter, echoes[0] if streaming else None)
-        for prompt, echo, reply in zip(prompts, echoes, replies, strict=True):
+
+class Request:
+    """The command's prompts, tokenized and checked. Make it before loading the weights."""
+
+    def __init__(self, args: argparse.Namespace, config: ModelConfig, assets: "Assets") -> None:
+        self._args = args
+        self._tokenizer = tokenizer = open_tokenizer(args, assets)
+        self._chat = args.chat or args.system is not None
+        self._rows = [_encode(tokenizer, text, self._chat, args.system) for text in args.prompts]
+        stops = [_stop_token(tokenizer, word, config.vocab_size) for word in args.stop_token]
+        if not args.ignore_eos:
+            stops += [token for token in tokenizer.stop_ids if token < config.vocab_size]
+        self._stops = tuple(stops)
+        for number, row in enumerate(self._rows, 1):
+            try:
+                Sampling(max_new_tokens=1).steps(config, np.array([row]))
+            except InputError as error:
+                raise InputError(f"prompt {number}: {error}") from None
+
+    def run(self, generate: Generate) -> None:
+        """Print the results batch by batch. A single prompt streams."""
+        meter = Meter()
+        for first in range(0, len(self._rows), self._args.batch_size):
+            self._run_batch(generate, slice(first, first + self._args.batch_size), meter)
+        console.say(meter.summary(sum(map(len, self._rows))))
+
+    def _run_batch(self, generate: Generate, batch: slice, meter: Meter) -> None:
+        args, rows, prompts = self._args, self._rows[batch], self._args.prompts[batch]
+        streaming = len(self._rows) == 1 and not args.json
+        replies = [
+            Reply(self._tokenizer.decode, [] if self._chat else row, self._stops) for row in rows
+        ]
+
+        def on_token(step: np.ndarray) -> None:
+            meter.step(sum(not reply.stopped for reply in replies))
+            pieces = [reply.add(int(token)) for reply, token in zip(replies, step, strict=True)]
+            if streaming:
+                show(pieces[0])
+
+        width = max(map(len, rows))
+        tokens = np.array([[0] * (width - len(row)) + row for row in rows], np.int32)
+        mask = np.arange(width) >= np.array([[width - len(row)] for row in rows])
+        names = ("max_new_tokens", "temperature", "top_k", "top_p", "prefill_chunk")
+        if streaming and not self._chat:
+            show(prompts[0])
+        meter.start()
+        generate(
+            tokens,
+            mask=None if mask.all() else mask,
+            seed=(args.seed + batch.start) % 2**32,  # Batches must not share their draws.
+            stop_tokens=self._stops,
+            on_token=on_token,
+            **{name: getattr(args, name) for name in names},
+        )
+        for prompt, reply in zip(prompts, replies, strict=True):
             rest = reply.flush()
             if args.json:
                 fields = {"text": reply.text, "tokens": reply.tokens, "stopped": reply.stopped}
                 print(json.dumps({"prompt": prompt} | fields), flush=True)
             elif streaming:
-                _show(f"{rest}\n")
+                show(f"{rest}\n")
             else:
-                _show(f"{echo}{reply.text}\n\n")
-    console.say(meter.summary(sum(map(len, rows))))
-
-
-class _Reply:
-    """One row's new tokens, turned into text as they come."""
-
-    def __init__(self, tokenizer: "Tokenizer", before: list[int], stops: Sequence[int]) -> None:
-        self.tokens: list[int] = []
-        self.text = ""
-        self.stopped = False
-        self._decode, self._stops = tokenizer.decode, stops
-        self._shown, self._held = before[-_STREAM_CONTEXT:], list[int]()
-
-    def add(self, token: int) -> str:
-        """The text that this token completes. Half a character waits for its other half."""
-        if self.stopped:
-            return ""
-        self.tokens.append(token)
-        self.stopped = token in self._stops
-        if self.stopped:
-            return ""
-        self._held.append(token)
-        return "" if self._decode(self._shown + self._held).endswith("\ufffd") else self.flush()
-
-    def flush(self) -> str:
-        piece = self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
-        if piece:
-            self._shown, self._held = self._held, []
-        self.text += piece
-        return piece
-
-
-class _Meter:
-    """Time to each batch's first token, and time and tokens after it."""
-
-    def __init__(self) -> None:
-        self.prefill_seconds = self.decode_seconds = 0.0
-        self.new_tokens = self.decoded_tokens = 0
-        self.start()
-
-    def start(self) -> None:
-        self._last, self._decoding = time.perf_counter(), False
-
-    def step(self, tokens: int) -> None:
-        now = time.perf_counter()
-        self.new_tokens += tokens
-        if self._decoding:
-            self.decode_seconds += now - self._last
-            self.decoded_tokens += tokens
-        else:
-            self.prefill_seconds += now - self._last
-        self._last, self._decoding = now, True
-
-    def summary(self, prompt_tokens: int) -> str:
-        line = f"{prompt_tokens} prompt tokens in {self.prefill_seconds:.2f} s"
-        line += f", then {self.new_tokens} new tokens"
-        if self.decoded_tokens:
-            line += f" at {self.decoded_tokens / self.decode_seconds:.1f} tokens/s"
-        return line
-
-
-def _generate(
-    generate: Generate,
-    rows: list[list[int]],
-    options: dict[str, Any],
-    replies: list[_Reply],
-    meter: _Meter,
-    echo: str | None,
-) -> None:
-    """Fill `replies` from one left-padded batch. With an `echo`, show it and stream the reply."""
-    width = max(map(len, rows))
-    tokens = np.array([[0] * (width - len(row)) + row for row in rows], np.int32)
-    mask = np.arange(width) >= np.array([[width - len(row)] for row in rows])
-
-    def on_token(step: np.ndarray) -> None:
-        meter.step(sum(not reply.stopped for reply in replies))
-        pieces = [reply.add(int(token)) for reply, token in zip(replies, step, strict=True)]
-        if echo is not None:
-            _show(echo + pieces[0] if len(replies[0].tokens) == 1 else pieces[0])
-
-    meter.start()
-    generate(tokens, mask=None if mask.all() else mask, on_token=on_token, **options)
-    if echo and not replies[0].tokens:
-        _show(echo)
-
-
-def _show(text: str) -> None:
-    """Write text at once. A terminal gets no control codes, whatever the model produced."""
-    if sys.stdout.isatty():
-        text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+                show(f"{'' if self._chat else prompt}{reply.text}\n\n")
 
 
 def _encode(tokenizer: "Tokenizer", prompt: str, chat: bool, system: str | None) -> list[int]:
@@ -278,12 +214,13 @@ def _encode(tokenizer: "Tokenizer", prompt: str, chat: bool, system: str | None)
     return tokenizer.encode(tokenizer.render_chat(messages, generation_prompt=True), special=False)
 
 
-def _stop_token(tokenizer: "Tokenizer", word: str) -> int:
-    if re.fullmatch(r"[0-9]{1,18}", word):
-        return int(word)
-    tokens = tokenizer.encode(word, special=False)
+def _stop_token(tokenizer: "Tokenizer", word: str, vocab_size: int) -> int:
+    is_id = re.fullmatch(r"[0-9]{1,18}", word)
+    tokens = [int(word)] if is_id else tokenizer.encode(word, special=False)
     if len(tokens) != 1:
         raise InputError(f"--stop-token {word!r} is {len(tokens)} tokens; give one token or its id")
+    if tokens[0] >= vocab_size:
+        raise InputError(f"--stop-token {word!r} is outside the vocabulary of {vocab_size}")
     return tokens[0]
 
 

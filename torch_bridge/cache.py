@@ -1,0 +1,61 @@
+"""The decoding cache."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxmodel.errors import InputError
+
+if TYPE_CHECKING:
+    from torch_bridge.layers.layer import Layer
+
+State = dict[str, Tensor]
+"""One branch's part of a cache. Every tensor has the batch as its first axis."""
+
+
+class Cache:
+    """What a model remembers of earlier tokens. It is allocated once, and calls write into it.
+
+    Attributes:
+        length: How many real tokens each row has seen.
+        start: Where each row's current document began.
+        segment: The segment id of that document.
+    """
+
+    def __init__(
+        self, layers: Sequence["Layer"], batch_size: int, max_length: int, device: torch.device
+    ) -> None:
+        if batch_size < 1 or max_length < 1:
+            raise InputError(
+                f"batch_size ({batch_size}) and max_length ({max_length}) must be at least 1"
+            )
+        self._states = [layer.empty_states(batch_size, max_length) for layer in layers]
+        self._layout = [(layer.config, layer.dtype) for layer in layers]
+        self.max_length = max_length
+        self.length, self.start, self.segment = (
+            torch.zeros(batch_size, dtype=torch.int64, device=device) for _ in range(3)
+        )
+        # The host keeps its own account, so that a decoding step never waits for the device.
+        self._host_length = np.zeros(batch_size, np.int64)
+        self._packed = False
+
+    def states_of(self, layers: Sequence["Layer"]) -> list[dict[str, State]]:
+        """Each layer's keys, values, conv inputs and scan states, whose layout is private."""
+        if self._layout != [(layer.config, layer.dtype) for layer in layers]:
+            raise InputError("the cache was made for other layers; use this model's init_cache")
+        return self._states
+
+    def _lengths_after(self, counts: np.ndarray) -> np.ndarray:
+        """The rows' lengths with these new tokens, if they fit."""
+        if len(counts) != len(self._host_length):
+            raise InputError(f"the cache has {len(self.length)} rows, and the input {len(counts)}")
+        lengths = self._host_length + counts
+        if lengths.max() > self.max_length:
+            raise InputError(
+                f"the cache holds {self.max_length} tokens, and this call needs {lengths.max()}; "
+                "make it with a larger max_length"
+            )
+        return lengths

@@ -1,0 +1,50 @@
+"""Loading and saving models of every format."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from jaxmodel import formats
+from jaxmodel.files import PathLike
+from torch_bridge.model import Model
+from torch_bridge.ops import Operators
+
+
+def load(
+    source: PathLike,
+    *,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "float32",
+    rope_length: int | None = None,
+    plain: str | tuple[str, ...] = (),
+    group: "dist.ProcessGroup | None" = None,
+    **options: Any,
+) -> Model:
+    """Load a model folder of any format, or a hub id.
+
+    Args:
+        device: "cpu", "npu", "cuda", one of them with an index, or "auto" for the first of an
+            NPU, a GPU and the CPU.
+        dtype: "float32", "bfloat16" or "float16". Decays, scan states and routers stay float32.
+        rope_length: Overrides the length that selects longrope's factors and the dynamic base.
+        plain: Operators that never take their fused path on an NPU, or "all".
+        group: A process group whose ranks share the experts. Each loads only its own, and all
+            must then make the same calls.
+        options: Those of the source's format.
+    """
+    ops = Operators(plain=plain)
+    stored = formats.open_model(source, **options).with_rope_length(rope_length)
+    return Model.from_stored(stored, device=device, dtype=dtype, ops=ops, group=group)
+
+
+def save(
+    model: Model,
+    folder: PathLike,
+    *,
+    format: str = "native",
+    overwrite: bool = False,
+    **options: Any,
+) -> None:
+    """Write a model folder, "native", "hf", "megatron" or "blackmamba", with its tokenizer."""
+    formats.write_model(model.to_stored(), folder, format=format, overwrite=overwrite, **options)

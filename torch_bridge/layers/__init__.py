@@ -1,0 +1,1 @@
+"""The branches and the layer. They compute only through the operator table and plain tensors."""

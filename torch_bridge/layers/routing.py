@@ -1,0 +1,96 @@
+"""From router logits to experts and gates, as in inference: no jitter, no Sinkhorn, no loss."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from jaxmodel.config import RouterConfig
+from torch_bridge.ops import Operators, top_k
+
+Scores = Float[Tensor, "tokens experts"]
+
+_NO_CLAIM = -1.0  # Below every gate.
+
+
+def route(
+    ops: Operators, logits: Scores, config: RouterConfig, bias: Tensor | None = None
+) -> tuple[Float[Tensor, "tokens k"], Int[Tensor, "tokens k"]]:
+    """Each token's gates and experts, best first."""
+    unbiased = bias is None and not config.groups
+    if unbiased and config.score != "sigmoid":
+        gates, chosen = ops.gating(logits, config.top_k)
+        if config.score == "softmax":
+            gates = gates / gates.sum(-1, keepdim=True)
+    else:
+        # Logits order the experts as their sigmoids do, and never saturate into ties.
+        values = logits if unbiased else _in_best_groups(ranking(logits, config, bias), config)
+        chosen = top_k(values, config.top_k)
+        gates = _scores(logits, config).gather(-1, chosen)
+        if config.score == "softmax":
+            gates = gates.softmax(-1)
+    if config.normalize:
+        gates = gates / (gates.sum(-1, keepdim=True) + 1e-20)
+    return (gates if config.scale == 1 else gates * config.scale), chosen
+
+
+def ranking(logits: Scores, config: RouterConfig, bias: Tensor | None = None) -> Scores:
+    """The values by which experts and their groups are chosen."""
+    values = _scores(logits, config)
+    return values if bias is None else values + bias
+
+
+def _in_best_groups(values: Scores, config: RouterConfig) -> Scores:
+    if not (config.groups and config.top_groups):
+        return values
+    groups = values.unflatten(-1, (config.groups, -1))
+    worth = groups.topk(config.top_k // config.top_groups).values.sum(-1)
+    closed = torch.ones_like(worth).scatter(-1, top_k(worth, config.top_groups), 0.0).bool()
+    return groups.masked_fill(closed.unsqueeze(-1), -math.inf).flatten(-2)
+
+
+def _scores(logits: Scores, config: RouterConfig) -> Scores:
+    if config.score == "softmax":
+        return logits
+    return logits.sigmoid() if config.score == "sigmoid" else logits.softmax(-1)
+
+
+def within_capacity(
+    gates: Float[Tensor, "batch seq k"],
+    chosen: Int[Tensor, "batch seq k"],
+    mask: Bool[Tensor, "batch seq"] | None,
+    experts: int,
+    config: RouterConfig,
+) -> Bool[Tensor, "batch seq k"]:
+    """Which choices their experts have room for. Padding neither takes room nor makes any."""
+    assert config.capacity_factor
+    batch, seq, k = chosen.shape
+    rows = min(config.micro_batch, batch)
+    spare = -batch % rows
+
+    def grouped(x: Tensor, fill: float) -> Tensor:
+        """(groups, tokens, k), with a group's tokens in Megatron's order: position, then row."""
+        x = F.pad(x, (0, 0, 0, 0, 0, spare), value=fill)
+        return x.reshape(-1, rows, seq, k).transpose(1, 2).flatten(1, 2)
+
+    claims = gates.detach() if config.drop_policy == "probs" else torch.zeros_like(gates)
+    if mask is not None:
+        claims = claims.masked_fill(~mask.unsqueeze(-1), _NO_CLAIM)
+    claims, choices = grouped(claims, _NO_CLAIM), grouped(chosen, 0)
+    table = claims.new_full((*claims.shape[:2], experts), _NO_CLAIM).scatter(2, choices, claims)
+    ranks = table.argsort(dim=1, descending=True, stable=True).float().argsort(dim=1)
+
+    # Each number of tokens has its capacity from the host, since float32 could be one off.
+    tokens = np.arange(rows * seq + 1)
+    capacities = np.ceil(tokens * k / experts * config.capacity_factor).clip(max=tokens)
+    if mask is None:
+        room = claims.new_full((len(claims), 1, 1), capacities[-1])
+        room[-1:].fill_(capacities[(rows - spare) * seq])
+    else:
+        known = torch.from_numpy(capacities.astype(np.float32)).to(gates.device, non_blocking=True)
+        room = known.index_select(0, (claims[..., 0] != _NO_CLAIM).sum(1)).view(-1, 1, 1)
+    kept = ranks.gather(2, choices) < room
+    return kept.view(-1, seq, rows, k).transpose(1, 2).flatten(0, 1)[:batch]

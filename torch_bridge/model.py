@@ -1,0 +1,234 @@
+"""The language model: embedding, layers and head."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from jaxmodel.config import MoEConfig
+from jaxmodel.config.sampling import Sampling
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.errors import InputError, notice
+from jaxmodel.formats.stored import StoredModel
+from torch_bridge import generation
+from torch_bridge.cache import Cache
+from torch_bridge.device import choose_device
+from torch_bridge.layers.call import Call
+from torch_bridge.layers.dense import Aux, Hidden, Norm
+from torch_bridge.layers.layer import Layer
+from torch_bridge.layers.weights import Source, Weighted, scaled
+from torch_bridge.ops import Operators
+from torch_bridge.ranks import Ranks
+from torch_bridge.tensors import compute_dtype, to_array, to_tensor
+
+
+class Output(NamedTuple):
+    """What a call of the model returns.
+
+    Attributes:
+        logits: In float32. With `logits="last"`, those of each row's last real token alone.
+        hidden: The hidden states after the final norm.
+        cache: The cache that was given, which now holds these tokens too.
+        aux: Taps, if asked for, under names such as "layers.3" and "layers.3.moe.experts". A
+            router with a capacity always adds its count, such as "layers.3.moe.dropped".
+    """
+
+    logits: Float[Tensor, "batch #seq vocab"] | None
+    hidden: Hidden
+    cache: Cache | None
+    aux: Aux
+
+
+class Model(Weighted):
+    """A language model for inference. Make one with `torch_bridge.load` or `from_stored`.
+
+    Parameters have the names and shapes of the JAX model's weights. They start without
+    gradients; `requires_grad_()` switches those on. Dropout, jitter and Sinkhorn never apply.
+    """
+
+    def __init__(self, source: Source) -> None:
+        config = source.config
+        specs = weight_specs(config)
+        super().__init__(source, {name: spec for name, spec in specs.items() if "." not in name})
+        self.config, self.assets, self._ranks = config, source.stored.assets, source.ranks
+        self._head = self._own["embedding" if config.tied_head else "head"]
+        if source.device.type == "cpu":
+            self._head.data = self._head.T.contiguous().T  # (in, out) in memory, as `Linear` says
+        self._layers = [
+            Layer(source.under(f"layers.{index}"), layer)
+            for index, layer in enumerate(config.stack)
+        ]
+        self.layers = nn.ModuleList(self._layers)
+        final = config.output_norm
+        self._final_norm = final and Norm(self.ops, self._own, "final_norm", final)
+        self.eval()
+
+    @classmethod
+    def from_stored(
+        cls,
+        stored: StoredModel,
+        *,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "float32",
+        ops: Operators | None = None,
+        group: "dist.ProcessGroup | None" = None,
+    ) -> Self:
+        """Read the weights onto a device. The options are those of `torch_bridge.load`."""
+        ranks = Ranks.of(group)
+        for moe in stored.config.branches(MoEConfig):
+            ranks.experts(moe.experts)
+        if ranks.count > 1 and not any(stored.config.branches(MoEConfig)):
+            notice(f"the model has no experts, so each of the {ranks.count} ranks holds all of it")
+        chosen = choose_device(device).device
+        return cls(Source(stored, chosen, compute_dtype(dtype), ops or Operators(), ranks))
+
+    def to_stored(self) -> StoredModel:
+        """The weights as every format takes them, in the types that they have here."""
+        if self._ranks.count > 1:
+            raise InputError("this rank holds only some experts; load without a group to save")
+        weights = self.weights()
+        return StoredModel(self.config, lambda name: to_array(weights[name]), self.assets)
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """Every parameter by its name in a model folder. Changing one changes the model."""
+        return dict(self.named_parameters())
+
+    @property
+    def device(self) -> torch.device:
+        return self._head.device
+
+    def init_cache(self, batch_size: int, max_length: int) -> Cache:
+        """An empty cache for `batch_size` rows of at most `max_length` real tokens each."""
+        return Cache(self._layers, batch_size, max_length, self.device)
+
+    def forward(
+        self,
+        tokens: Int[Tensor | np.ndarray, "batch seq"],
+        *,
+        mask: Bool[Tensor | np.ndarray, "batch seq"] | None = None,
+        segment_ids: Int[Tensor | np.ndarray, "batch seq"] | None = None,
+        positions: Int[Tensor | np.ndarray, "batch seq"] | None = None,
+        cache: Cache | None = None,
+        logits: Literal["all", "last", "none"] = "all",
+        taps: bool = False,
+    ) -> Output:
+        """Run the model.
+
+        Args:
+            mask: True on real tokens. A row gives what it would give without its padding.
+            segment_ids: A change of id starts a new document, which sees nothing before it.
+            positions: By default they count real tokens, and restart with each document.
+            cache: From `init_cache`. It is written in place, and overrunning it raises.
+            taps: Put every branch's and layer's output into `aux`.
+        """
+        if logits not in ("all", "last", "none"):
+            raise InputError(f'logits must be "all", "last" or "none", not {logits!r}')
+        tokens = self._checked(to_tensor(tokens), mask)
+        states = cache and cache.states_of(self._layers)
+        call = Call(
+            tokens.shape,
+            self.device,
+            mask=mask,
+            segment_ids=segment_ids,
+            positions=positions,
+            cache=cache,
+            taps=taps,
+            position_limit=self.config.max_length if self.config.learned_positions else None,
+        )
+        residual = self._embed(call.enter(tokens.to(self.device)), call)
+        aux = {"embedding": residual} if taps else {}
+        if self.config.residual_fp32:
+            residual = residual.float()
+        update = None
+        for index, layer in enumerate(self._layers):
+            found: Aux = {}
+            residual, update = layer.advance(
+                residual, update, call, states and states[index], found
+            )
+            if found:
+                aux |= {f"layers.{index}.{name}": value for name, value in found.items()}
+            if taps:
+                aux[f"layers.{index}"] = residual + update
+        if self._final_norm:
+            hidden = self._final_norm.after_adding(update, residual)[0]
+            if taps:
+                aux["final_norm"] = hidden
+        else:
+            hidden = (residual + update).to(self.dtype)
+        ordered = call.leave(hidden)
+        scores = None
+        if logits != "none":
+            scores = self.project(call.last(hidden) if logits == "last" else ordered)
+        return Output(scores, ordered, cache, call.leave_taps(aux))
+
+    def project(self, hidden: Float[Tensor, "... hidden"]) -> Float[Tensor, "... vocab"]:
+        """The float32 logits of final hidden states."""
+        scores = (hidden @ self._head.T).float()
+        if self.config.head_bias:
+            scores = scores + self._own["head_bias"]
+        return scaled(scores, self.config.logit_scale)
+
+    def generate(
+        self,
+        tokens: Int[Tensor | np.ndarray, "batch seq"],
+        *,
+        max_new_tokens: int = 32,
+        mask: Bool[Tensor | np.ndarray, "batch seq"] | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        stop_tokens: Sequence[int] = (),
+        prefill_chunk: int = 512,
+        on_token: Callable[[np.ndarray], None] | None = None,
+    ) -> Int[Tensor, "batch total"]:
+        """The prompts followed by new tokens: greedy, or sampled if `temperature` is above 0.
+
+        A row that has produced one of `stop_tokens` repeats it, and generation ends when all rows
+        have. Prompts are read `prefill_chunk` tokens at a time, which bounds the memory.
+        `on_token` is called with each step's tokens as they come. The result is on the device
+        of `tokens`.
+        """
+        sampling = Sampling(
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop_tokens=tuple(stop_tokens),
+            prefill_chunk=prefill_chunk,
+        )
+        return generation.generate(self, to_tensor(tokens), mask, sampling, on_token)
+
+    def _checked(self, tokens: Tensor, mask: Any) -> Tensor:
+        """Token ids are checked only where they lie on the host, so that nothing waits."""
+        if tokens.ndim != 2:
+            raise InputError(f"tokens must have the shape (batch, seq), not {tuple(tokens.shape)}")
+        if not tokens.numel():
+            return tokens
+        if tokens.is_floating_point() or tokens.dtype == torch.bool:
+            raise InputError(f"tokens must be integers, not {tokens.dtype}")
+        tokens = tokens.long()
+        if mask is not None and (mask := to_tensor(mask)).shape == tokens.shape:
+            tokens = tokens * mask.to(tokens.device).bool()  # Padding may hold any id.
+        if tokens.device.type == "cpu":
+            for token in map(int, tokens.aminmax()):
+                if not 0 <= token < self.config.vocab_size:
+                    raise InputError(
+                        f"the token {token} is outside the model's vocabulary of "
+                        f"{self.config.vocab_size}; use the model's own tokenizer"
+                    )
+        return tokens
+
+    def _embed(self, tokens: Tensor, call: Call) -> Hidden:
+        x = scaled(F.embedding(tokens, self._own["embedding"]), self.config.embedding_scale)
+        if not self.config.learned_positions:
+            return x
+        table = self._own["positions"]
+        # Only padding can lie past the table.
+        return x + F.embedding(call.positions.clamp(0, len(table) - 1), table)

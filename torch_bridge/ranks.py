@@ -1,0 +1,70 @@
+"""Experts spread over the processes of a `torchrun` job.
+
+Every rank runs the same tokens through the same model, except that it holds only its own run of
+each layer's experts. One all-reduce for each layer of experts adds up the ranks' parts.
+"""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from jaxmodel.errors import InputError
+
+_BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """This process's place among those that share the experts."""
+
+    index: int = 0
+    count: int = 1
+    group: "dist.ProcessGroup | None" = None
+
+    @classmethod
+    def of(cls, group: "dist.ProcessGroup | None") -> Self:
+        return (
+            cls() if group is None else cls(dist.get_rank(group), dist.get_world_size(group), group)
+        )
+
+    def experts(self, total: int) -> range:
+        """The experts that this rank holds. The runs differ in length by at most one."""
+        if total < self.count:
+            raise InputError(f"{self.count} ranks cannot share {total} experts; start fewer ranks")
+        return range(self.index * total // self.count, (self.index + 1) * total // self.count)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The sum of the ranks' tensors, added in float32."""
+        if x.requires_grad:
+            raise InputError("gradients do not cross ranks; call the model under torch.no_grad()")
+        total = x.float()
+        dist.all_reduce(total, group=self.group)
+        return total.to(x.dtype)
+
+    def agree(self, tokens: Tensor) -> Tensor:
+        """The first rank's tokens, so that a last-bit difference cannot part the ranks."""
+        if self.count > 1:
+            dist.broadcast(tokens, group=self.group, group_src=0)
+        return tokens
+
+
+@contextlib.contextmanager
+def torchrun_group(device: torch.device) -> Iterator["dist.ProcessGroup | None"]:
+    """The group of all ranks if `torchrun` started several, and None otherwise."""
+    if not dist.is_available() or not dist.is_torchelastic_launched():
+        yield None
+        return
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        yield None
+        return
+    dist.init_process_group(_BACKENDS[device.type])
+    try:
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()
