@@ -5,7 +5,11 @@ from pathlib import Path
 from jaxmodel.errors import InputError
 from jaxmodel.formats.stored import Assets
 
+ORIGIN = "origin.json"
+"""What an imported Hugging Face config said that ours does not: its family and its token ids."""
+
 ASSET_NAMES = (
+    ORIGIN,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",

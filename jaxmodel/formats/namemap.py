@@ -25,7 +25,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.config.weights import WeightSpec, weight_specs
 from jaxmodel.errors import InputError
 from jaxmodel.formats.tensors import DTYPES, Shape, Tensors
@@ -245,3 +245,27 @@ def _joined(arrays: list[np.ndarray], axis: int) -> np.ndarray:
     bits = f"u{joined.itemsize}"
     np.concatenate([array.view(bits) for array in arrays], axis, out=joined.view(bits))
     return joined
+
+
+def require_room_for_experts(config: ModelConfig, tensors: Tensors) -> None:
+    """Refuse an absurd number of experts before a link is made for each."""
+    experts = sum(moe.experts for moe in config.branches(MoEConfig))
+    if experts > max(len(tensors.shapes), 2**13):
+        raise InputError(
+            f"{tensors.source} has {len(tensors.shapes)} tensors, too few for the config's "
+            f"{experts} experts; check that the config belongs to these weights"
+        )
+
+
+def without_tied_head(tensors: Tensors, embedding: str, head: str) -> Tensors:
+    """The tensors of a tied model, whose one matrix may be stored under either key or both."""
+    if head not in tensors.shapes:
+        return tensors
+    if embedding not in tensors.shapes:
+        return tensors.renamed(lambda key: embedding if key == head else key)
+    if not np.array_equal(tensors.read(head), tensors.read(embedding)):
+        raise InputError(
+            f"{tensors.source}: the config ties {head} to {embedding}, but the two differ; "
+            "untie them in config.json"
+        )
+    return tensors.renamed(lambda key: None if key == head else key)

@@ -13,7 +13,7 @@ import tokenizers
 
 from jaxmodel.errors import InputError
 from jaxmodel.files import PathLike, decode_text
-from jaxmodel.formats.assets import ASSET_NAMES, read_assets
+from jaxmodel.formats.assets import ASSET_NAMES, ORIGIN, read_assets
 from jaxmodel.formats.hub import locate
 from jaxmodel.formats.stored import Assets
 
@@ -104,6 +104,7 @@ class Tokenizer:
         self._special |= _special_tokens(self._settings)
         self.vocab_size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
         stops = token_ids(asset_json(assets, "generation_config.json").get("eos_token_id"))
+        stops = stops or token_ids(asset_json(assets, ORIGIN).get("eos_token_id"))
         named = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
         ends = (*token_ids(named), *stops)
         self.eos_id: int | None = ends[0] if ends else None

@@ -1,0 +1,74 @@
+"""Choosing the Hugging Face family that can express a model."""
+
+import dataclasses
+from typing import Any
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.errors import InputError, suggestion
+from jaxmodel.formats.equivalence import differences
+from jaxmodel.formats.hf import hybrid, mamba, transformer
+from jaxmodel.formats.hf.family import Family
+from jaxmodel.formats.settings import Settings
+
+FAMILIES = {
+    family.model_type: family
+    for family in (*transformer.FAMILIES, *mamba.FAMILIES, *hybrid.FAMILIES)
+}
+"""In the order of preference for export."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """A model's config in one family.
+
+    Attributes:
+        config: What `keys` read back as.
+        changes: The settings that differ, and that a change of weights makes up for.
+        obstacles: Those that nothing makes up for.
+        distance: 0 if the family has the model's layers in their order, and more if not.
+    """
+
+    family: Family
+    keys: dict[str, Any]
+    config: ModelConfig
+    changes: tuple[str, ...] = ()
+    obstacles: tuple[str, ...] = ()
+    distance: int = 0
+
+
+def attempt(config: ModelConfig, family: Family) -> Attempt:
+    kinds = {branch.kind for layer in config.stack for branch in layer.branches}
+    if foreign := sorted(kinds - set(family.names.branches)):
+        reason = f"it has no {' or '.join(foreign)} layers"
+        return Attempt(family, {}, config, obstacles=(reason,), distance=2 + len(foreign))
+    try:
+        keys = family.write_config(config)
+        read_back = family.read_config(Settings(keys))
+    except InputError as error:
+        return Attempt(family, {}, config, obstacles=(str(error),), distance=1)
+    found = differences(config, read_back)
+    return Attempt(
+        family,
+        keys,
+        read_back,
+        changes=tuple(d.setting for d in found if d.bridged),
+        obstacles=tuple(str(d) for d in found if not d.bridged),
+        distance=2 * any(d.setting.startswith("layer ") for d in found),
+    )
+
+
+def choose(config: ModelConfig, family: str | None = None, origin: object = None) -> Attempt:
+    """The `family` asked for, else the one it came from, else the one that changes least."""
+    if family is not None and family not in FAMILIES:
+        raise InputError(f"there is no family {family!r}; {suggestion(family, FAMILIES)}")
+    attempts = [attempt(config, FAMILIES[name]) for name in ([family] if family else FAMILIES)]
+    if fitting := [a for a in attempts if not a.obstacles]:
+        return min(fitting, key=lambda a: (a.family.model_type != origin, len(a.changes)))
+    nearest = sorted(attempts, key=lambda a: (a.distance, len(a.obstacles)))[:2]
+    reasons = [
+        f"for {a.family.model_type}, {', and '.join(a.obstacles[:3])}"
+        for a in nearest
+        if a is nearest[0] or a.distance <= 2
+    ]
+    opening = "this family cannot" if family else "no Hugging Face family can"
+    raise InputError(f"{opening} express the model: {'; '.join(reasons)}")

@@ -1,0 +1,116 @@
+"""Reading and writing a Hugging Face model folder."""
+
+import collections
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.config.training import require_version
+from jaxmodel.errors import notice
+from jaxmodel.files import write_json
+from jaxmodel.formats.assets import ORIGIN, read_assets, write_assets
+from jaxmodel.formats.equivalence import adapted
+from jaxmodel.formats.hf.export import FAMILIES, choose
+from jaxmodel.formats.hf.family import HEAD, Names
+from jaxmodel.formats.namemap import require_room_for_experts, without_tied_head
+from jaxmodel.formats.settings import Settings
+from jaxmodel.formats.stored import Assets, StoredModel
+from jaxmodel.formats.tensors import Tensors, open_tensors, write_tensors
+from jaxmodel.formats.tokenizer import Tokenizer, asset_json, token_ids
+
+_ORIGIN_VERSION = 1
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_NO_EFFECT = (
+    *_TOKEN_KEYS,
+    *("architectures", "auto_map", "_name_or_path", "_attn_implementation_autoset", "dtype"),
+    *("torch_dtype", "transformers_version", "transformers.js_config", "unsloth_version"),
+    *("use_cache", "num_logits_to_keep", "output_router_logits", "use_mamba_kernels"),
+    *("use_mambapy", "use_associative_scan", "mamba_chunk_size", "id2label", "label2id"),
+    *("output_hidden_states", "output_attentions", "return_dict", "chunk_size_feed_forward"),
+    *("is_encoder_decoder", "problem_type"),
+)
+
+
+def matches(settings: dict[str, Any]) -> bool:
+    return "model_type" in settings
+
+
+def read_config(keys: dict[str, Any]) -> ModelConfig:
+    settings = Settings(keys)
+    family = FAMILIES[settings.choice("model_type", sorted(FAMILIES))]
+    for key in ("quantization_config", "quantization", "compression_config"):
+        settings.only(key, what="a quantised model")
+    settings.only("is_causal", True, what="attention to later tokens")
+    settings.only("per_layer_config", {}, what="a config for each layer")
+    config = family.read_config(settings)
+    settings.ignore(*_NO_EFFECT)
+    settings.report(f"transformers' {family.model_type}")
+    return config
+
+
+def read(folder: Path, keys: dict[str, Any], config: ModelConfig) -> StoredModel:
+    names = FAMILIES[keys["model_type"]].names
+    tensors = _as_on_the_hub(open_tensors(folder), names)
+    if config.tied_head:
+        tensors = without_tied_head(tensors, names.embedding_key, HEAD)
+    fused = any(key.endswith(".experts.down_proj") for key in tensors.shapes)
+    if not fused:
+        require_room_for_experts(config, tensors)
+    origin = {"version": _ORIGIN_VERSION, "model_type": keys["model_type"]}
+    origin |= {key: keys[key] for key in _TOKEN_KEYS if token_ids(keys.get(key))}
+    files = dict(read_assets(folder).files) | {ORIGIN: json.dumps(origin).encode()}
+    reader = names.map(config, fused=fused).reader(tensors)
+    return StoredModel(config, reader, Assets(tuple(sorted(files.items()))))
+
+
+def _as_on_the_hub(tensors: Tensors, names: Names) -> Tensors:
+    """The tensors under one spelling, without those that no version of transformers loads."""
+    if any(key.startswith("mtp.") for key in tensors.shapes):
+        notice("the multi-token prediction layers (mtp.*) are left out, as transformers does")
+
+    def rename(key: str) -> str | None:
+        empty = ".shared_mlp." in key and 0 in tensors.shapes[key]
+        if empty or key.startswith("mtp.") or key.endswith("rotary_emb.inv_freq"):
+            return None
+        inner = re.sub(r"^(model|backbone)\.", "", key)
+        if inner == "embedding.weight":
+            return names.embedding_key
+        ours = inner != key or key.startswith(("layers.", names.embedding, names.final_norm))
+        return names.root + inner if ours else key
+
+    return tensors.renamed(rename)
+
+
+def write(stored: StoredModel, folder: Path, *, family: str | None = None) -> None:
+    """Write the model as `family`: by default the one it came from, or the nearest that fits."""
+    origin = asset_json(stored.assets, ORIGIN)
+    require_version(ORIGIN, origin.get("version", _ORIGIN_VERSION), _ORIGIN_VERSION)
+    chosen = choose(stored.config, family, origin.get("model_type"))
+    if chosen.changes:
+        notice(
+            f"{chosen.family.model_type} differs in {', '.join(chosen.changes)}; "
+            "the weights were rewritten to compute the same"
+        )
+    tokens = _token_keys(stored, origin)
+    write_assets(Assets(tuple(f for f in stored.assets.files if f[0] != ORIGIN)), folder)
+    tensors = chosen.family.names.map(chosen.config).tensors(adapted(stored, chosen.config).read)
+    sizes: collections.Counter[str] = collections.Counter()
+    for key, dtype in write_tensors(tensors, folder).items():
+        sizes[dtype.name] += math.prod(tensors.shapes[key])
+    types = dict.fromkeys(("dtype", "torch_dtype"), sizes.most_common(1)[0][0])
+    write_json(folder / "config.json", dict(sorted((chosen.keys | tokens | types).items())))
+
+
+def _token_keys(stored: StoredModel, origin: dict[str, Any]) -> dict[str, Any]:
+    """The special tokens. Each key is written, since a family's default may lie outside ours."""
+    given = asset_json(stored.assets, "generation_config.json") | origin
+    if "eos_token_id" not in given and stored.assets.get("tokenizer.json"):
+        given["eos_token_id"] = Tokenizer(stored.assets).eos_id
+    keys: dict[str, Any] = {}
+    for key in _TOKEN_KEYS:
+        ids = [i for i in token_ids(given.get(key)) if i < stored.config.vocab_size]
+        keys[key] = ids if len(ids) > 1 else next(iter(ids), None)
+    return keys

@@ -1,0 +1,71 @@
+"""The tensor names of the modules that several families share."""
+
+from jaxmodel.config import MoEConfig
+from jaxmodel.formats.hf.family import BranchNames
+from jaxmodel.formats.namemap import Link, linear, mamba1_links, mamba2_links, norm, under
+
+
+def at(module: str, links: list[Link]) -> BranchNames:
+    """A branch whose names do not depend on its config."""
+    return lambda branch: under("", f"{module}.", links)
+
+
+def mlp(prefix: str = "") -> list[Link]:
+    parts = ("gate", "up", "down")
+    return [link for part in parts for link in linear(f"{part}_proj", prefix + part)]
+
+
+ATTENTION = [
+    *(link for name in ("q_proj", "k_proj", "v_proj") for link in linear(name, name)),
+    *linear("o_proj", "out_proj"),
+    *norm("q_norm", "q_norm"),
+    *norm("k_norm", "k_norm"),
+]
+FUSED_ATTENTION = [*linear("qkv_proj", "q_proj", "k_proj", "v_proj"), *linear("o_proj", "out_proj")]
+FUSED_MLP = [*linear("gate_up_proj", "gate", "up"), *linear("down_proj", "down")]
+MAMBA1, MAMBA2 = mamba1_links(), mamba2_links()
+
+
+def separate_experts(
+    module: str,
+    rest: list[Link],
+    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> BranchNames:
+    """A module for each expert, with its gate, up and down `parts`, beside the `rest`."""
+
+    def links(moe: MoEConfig) -> list[Link]:
+        each = [
+            Link(f"experts.{expert}.{theirs}.weight", f"experts_{ours}", expert=expert)
+            for expert in range(moe.experts)
+            for theirs, ours in zip(parts, ("gate", "up", "down"), strict=True)
+        ]
+        return under("", f"{module}.", rest + each)
+
+    return links
+
+
+def stacked_experts(first: str = "gate_up_proj") -> list[Link]:
+    return [
+        Link(f"experts.{first}", ("experts_gate", "experts_up")),
+        Link("experts.down_proj", "experts_down"),
+    ]
+
+
+GRANITE_SHARED = [
+    *linear("shared_mlp.input_linear", "shared_gate", "shared_up"),
+    *linear("shared_mlp.output_linear", "shared_down"),
+]
+
+
+def granite_experts(moe: MoEConfig) -> list[Link]:
+    return [
+        *linear("block_sparse_moe.router.layer", "router"),
+        *linear("block_sparse_moe.input_linear", "experts_gate", "experts_up"),
+        *linear("block_sparse_moe.output_linear", "experts_down"),
+        *GRANITE_SHARED,
+    ]
+
+
+def granite_fused_experts(moe: MoEConfig) -> list[Link]:
+    routed = [*linear("router", "router"), *stacked_experts()]
+    return under("", "block_sparse_moe.", routed) + GRANITE_SHARED

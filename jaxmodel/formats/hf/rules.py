@@ -1,0 +1,266 @@
+"""The config rules that several families share."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jaxmodel.config._base import require
+from jaxmodel.formats.hf.family import Fields, Rule
+from jaxmodel.formats.settings import Settings, json_number
+
+# The first of their names for an activation is the one that is written.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "relu": "relu",
+    "relu2": "relu2",
+}
+
+
+class Key:
+    """Their key is our `paths`, and has transformers' `default`, whose type is the key's.
+
+    A default of None is a size that follows from the others. `name` may list several spellings,
+    such as "old|new": the first that is set is read, and the last is written.
+    """
+
+    def __init__(self, name: str, default: Any, *paths: str) -> None:
+        self.spellings, self.default, self.paths = name.split("|"), default, paths
+
+    def read(self, settings: Settings, fields: Fields) -> Fields:
+        return dict.fromkeys(self.paths, self.value(settings, settings.spelled(*self.spellings)))
+
+    def write(self, fields: Fields) -> dict[str, Any]:
+        values = [fields[path] for path in self.paths if fields.get(path) is not None]
+        if not values:
+            return {}
+        # One key for several biases is true if any is, and the others are written as zeros.
+        value = any(values) if isinstance(self.default, bool) else values[0]
+        return {self.spellings[-1]: self.stored(value)}
+
+    def value(self, settings: Settings, key: str) -> Any:
+        match self.default:
+            case bool():
+                return settings.flag(key, self.default)
+            case int():
+                return settings.size(key, self.default)
+            case float():
+                return settings.number(key, self.default, zero=True)
+            case tuple():
+                return settings.numbers(key, self.default)
+        return settings.optional_size(key)
+
+    def stored(self, value: Any) -> Any:
+        return [json_number(item) for item in value] if isinstance(value, tuple) else value
+
+
+class Activation(Key):
+    def value(self, settings: Settings, key: str) -> str:
+        return _ACTIVATIONS[settings.choice(key, _ACTIVATIONS, self.default)]
+
+    def stored(self, value: str) -> str:
+        return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == value)
+
+
+class Length(Key):
+    def value(self, settings: Settings, key: str) -> int:
+        return settings.length(key, self.default)
+
+
+class Divisor(Key):
+    """Their divisor is our factor."""
+
+    def value(self, settings: Settings, key: str) -> float:
+        return 1 / settings.number(key, self.default)
+
+    def stored(self, value: float) -> float:
+        return 1 / value
+
+
+class KVHeads(Key):
+    """Absent, it is the family's default, and null it is as many as the query heads."""
+
+    def value(self, settings: Settings, key: str) -> int | None:
+        return settings.optional_size(key) if key in settings else self.default
+
+
+class SharedWidth(Key):
+    """The family always has a shared MLP, so experts without one get a narrow one of zeros."""
+
+    def write(self, fields: Fields) -> dict[str, Any]:
+        return super().write(fields) or {self.spellings[-1]: 64}
+
+
+class StepLimit(Key):
+    def __init__(self, name: str = "time_step_limit") -> None:
+        super().__init__(name, (0.0, math.inf), "mamba2.dt_limit")
+
+    def write(self, fields: Fields) -> dict[str, Any]:
+        return {} if fields.get(self.paths[0]) == self.default else super().write(fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Custom:
+    """A rule of two functions."""
+
+    reader: Callable[[Settings, Fields], Fields]
+    writer: Callable[[Fields], dict[str, Any]] = lambda fields: {}
+
+    def read(self, settings: Settings, fields: Fields) -> Fields:
+        return self.reader(settings, fields)
+
+    def write(self, fields: Fields) -> dict[str, Any]:
+        return self.writer(fields)
+
+
+def only(key: str, *allowed: Any, what: str) -> Rule:
+    """A key that must be absent, null or one of `allowed`."""
+
+    def read(settings: Settings, fields: Fields) -> Fields:
+        settings.only(key, *allowed, what=what)
+        return {}
+
+    return Custom(read)
+
+
+def always(**keys: Any) -> Rule:
+    """Keys that are written with these values, over what earlier rules wrote."""
+    return Custom(lambda settings, fields: {}, lambda fields: keys)
+
+
+def blocks(default: int, *names: str) -> Rule:
+    """`num_hidden_layers` blocks that are all alike, each of our layers `names`."""
+    return Custom(
+        lambda settings, _: {"layers": [*names] * block_count(settings, default)},
+        lambda fields: {"num_hidden_layers": math.ceil(len(fields["layers"]) / len(names))},
+    )
+
+
+def block_count(settings: Settings, default: int) -> int:
+    return settings.layer_count("num_hidden_layers", default)
+
+
+def in_pairs(firsts: list[str], seconds: list[str]) -> Fields:
+    return {"layers": [name for pair in zip(firsts, seconds, strict=True) for name in pair]}
+
+
+def model(*, hidden: int, vocab: int, tied: bool = False, std: float = 0.02) -> tuple[Rule, ...]:
+    return (
+        Key("hidden_size", hidden, "hidden_size"),
+        Key("vocab_size", vocab, "vocab_size"),
+        Key("tie_word_embeddings", tied, "tied_head"),
+        Key("initializer_range", std, "init.std"),
+    )
+
+
+def attention(
+    *, kv_heads: int | None, length: int, head_dim: int | None = None
+) -> tuple[Rule, ...]:
+    return (
+        Key("num_attention_heads", 32, "attention.heads"),
+        KVHeads("num_key_value_heads", kv_heads, "attention.kv_heads"),
+        Key("attention_head_dim|head_dim", head_dim, "attention.head_dim"),
+        Key("attention_dropout", 0.0, "attention.dropout"),
+        Length("max_position_embeddings", length, "max_length"),
+        Custom(_read_window),
+    )
+
+
+ATTENTION_BIAS = Key("attention_bias", False, "attention.qkv_bias", "attention.out_bias")
+
+
+def _read_window(settings: Settings, fields: Fields) -> Fields:
+    """A sliding window is accepted only where it is switched off or spans every position."""
+    qwen = settings.raw("model_type", "").startswith("qwen")
+    settings.ignore("sliding_window", "use_sliding_window", "max_window_layers")
+    if qwen and not settings.flag("use_sliding_window", False):
+        return {}
+    if settings.raw("sliding_window") is None:
+        if qwen and "sliding_window" not in settings:
+            settings.refuse("use_sliding_window", "sliding-window attention")
+    elif settings.length("sliding_window") < fields["max_length"]:
+        settings.refuse("sliding_window", "a window shorter than max_position_embeddings")
+    return {}
+
+
+def experts(count: str, default: int, top_k: int, *, renormalize: bool | str) -> tuple[Rule, ...]:
+    """A softmax router. `renormalize` is whether the gates sum to 1, or the key that says so."""
+
+    def read(settings: Settings, fields: Fields) -> Fields:
+        switch = settings.flag(renormalize, False) if isinstance(renormalize, str) else renormalize
+        if switch and fields["moe.router.top_k"] > 1:
+            return {"moe.router.score": "softmax"}
+        return {"moe.router.score": "pre_softmax", "moe.router.normalize": switch}
+
+    def write(fields: Fields) -> dict[str, Any]:
+        if "moe" not in fields or not isinstance(renormalize, str):
+            return {}
+        router = fields["moe.router"]
+        return {renormalize: router.score == "softmax" or router.normalize}
+
+    return (
+        _Count(count, default, "moe.experts"),
+        _Count("num_experts_per_tok", top_k, "moe.router.top_k"),
+        Key("router_aux_loss_coef", 0.001, "moe.router.balance_weight"),
+        Custom(read, write),
+    )
+
+
+class _Count(Key):
+    """Dense Granite models have 0 experts."""
+
+    def value(self, settings: Settings, key: str) -> int:
+        return settings.size(key, self.default, low=0)
+
+
+def expand(kind: str, key: str) -> Rule:
+    """A mixer's width as a multiple of the hidden size, which transformers wants whole."""
+
+    def write(fields: Fields) -> dict[str, Any]:
+        hidden = fields["hidden_size"]
+        inner = fields.get(f"{kind}.d_inner", 2 * hidden)
+        require(
+            inner % hidden == 0,
+            f"{kind}.d_inner is {inner}, where it has a multiple of hidden_size ({hidden})",
+        )
+        return {key: inner // hidden}
+
+    return Custom(lambda settings, _: {f"{kind}.expand": settings.number(key, 2)}, write)
+
+
+def mamba2_heads(count: str, width: str, default_width: int | None = None) -> Rule:
+    """The number and the width of the heads, which together must make the inner width."""
+
+    def read(settings: Settings, fields: Fields) -> Fields:
+        inner = fields.get("mamba2.d_inner") or int(fields["mamba2.expand"] * fields["hidden_size"])
+        heads = settings.size(count, 128)
+        head_dim = settings.optional_size(width) or default_width or inner // heads
+        require(
+            heads * head_dim == inner,
+            f"{count} ({heads}) times {width} ({head_dim}) must be the inner width ({inner})",
+        )
+        return {"mamba2.head_dim": head_dim}
+
+    def write(fields: Fields) -> dict[str, Any]:
+        if (mixer := fields.get("mamba2")) is None:
+            return {count: 1}  # transformers checks the heads even with no layer that has any
+        require(not mixer.d_mlp, f"mamba2.d_ssm is {mixer.d_ssm}, where it has all of d_inner")
+        return {count: mixer.heads, width: mixer.head_dim}
+
+    return Custom(read, write)
+
+
+def _read_mixer_activation(settings: Settings, fields: Fields) -> Fields:
+    if any("mamba" in name for name in fields["layers"]):
+        settings.only("hidden_act", "silu", "swish", what="a Mamba activation other than SiLU")
+    return {}
+
+
+SILU_MIXERS = Custom(_read_mixer_activation)
+"""These families apply `hidden_act` inside their Mamba layers too. It follows the layers' rule."""
