@@ -34,7 +34,19 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return torch.ops.npu.npu_swiglu(torch.cat([gate, up], -1), dim=-1)
+    return torch.ops.npu.npu_swiglu(_side_by_side(gate, up), dim=-1)
+
+
+def _side_by_side(left: Tensor, right: Tensor) -> Tensor:
+    """The two joined along the last axis, without a copy if they are halves of one tensor."""
+    *rows, width = left.shape
+    if (
+        left.untyped_storage().data_ptr() == right.untyped_storage().data_ptr()
+        and left.stride() == right.stride()
+        and right.storage_offset() - left.storage_offset() == width * left.stride(-1)
+    ):
+        return left.as_strided((*rows, 2 * width), left.stride())
+    return torch.cat([left, right], -1)
 
 
 def gelu(x: Tensor, tanh: bool) -> Tensor:
