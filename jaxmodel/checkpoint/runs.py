@@ -9,10 +9,10 @@ A bucket can neither append nor rename a folder, so nothing here does.
 
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from etils import epath
@@ -20,7 +20,7 @@ from etils import epath
 from jaxmodel.config import RunConfig
 from jaxmodel.config.training import require_version
 from jaxmodel.config.weights import weight_specs
-from jaxmodel.errors import InputError, import_extra, notice
+from jaxmodel.errors import InputError, missing_extra, notice
 from jaxmodel.files import PathLike, decode_text, local_path
 from jaxmodel.formats.stored import Assets, StoredModel
 
@@ -56,7 +56,8 @@ def storage_path(path: PathLike) -> epath.Path:
     scheme, _, rest = os.fspath(path).partition("://")
     if scheme != "gs" or not rest.strip("/").partition("/")[2]:
         raise InputError(f"{path} is neither a local folder nor like gs://bucket/folder")
-    import_extra("gcsfs", "tpu", "a gs:// folder")
+    if importlib.util.find_spec("gcsfs") is None:
+        raise missing_extra("gcsfs", "tpu", "a gs:// folder")
     from fsspec import config
 
     # Other hosts write here too, and a cached listing would hide their files.
@@ -206,17 +207,10 @@ class _WeightReader:
         return self._unread.pop(name)
 
     def _read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        # Orbax's documented layout, read directly: one array costs no pass over all the others.
-        import tensorstore
+        # Orbax is slow to import, and most models are not loaded from a run.
+        from jaxmodel.checkpoint.runs_arrays import read_weight
 
-        base = self._checkpoint.as_posix()
-        base_spec: Any = f"{base}/" if is_remote(base) else {"driver": "file", "path": f"{base}/"}
-        store = {"driver": "ocdbt", "base": base_spec, "path": f"weights.{key}/"}
-        try:
-            opened = tensorstore.open({"driver": "zarr3", "kvstore": store}, read=True).result()
-            array = opened.read().result()
-        except ValueError as error:
-            raise damaged(self._checkpoint, error) from None
+        array = read_weight(self._checkpoint, key)
         if array.shape != shape:
             raise damaged(self._checkpoint, f"{key} is {array.shape}, and the config says {shape}")
         return array

@@ -7,7 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from jaxmodel.checkpoint.runs import RunFolder, brief, damaged
 
@@ -83,27 +85,37 @@ def _has_no_traceback(record: logging.LogRecord) -> bool:
     return not record.exc_info
 
 
-def saved_parts(folder: RunFolder, step: int) -> set[str]:
+def saved_parts(checkpoint: epath.Path) -> set[str]:
     """The top-level keys of a checkpoint."""
-    with _reading(folder, step):
-        return set(_handler().metadata(folder.checkpoint(step)).keys())
+    with _reading(checkpoint):
+        return set(_handler().metadata(checkpoint).keys())
 
 
-def restore(folder: RunFolder, step: int, target: Any) -> Any:
+def restore(checkpoint: epath.Path, target: Any) -> Any:
     """Read the arrays that `target` describes, with its shardings; the rest is left on disk."""
     options = ocp.checkpoint_utils.construct_restore_args(target)
     request = ocp.args.PyTreeRestore(target, restore_args=options, partial_restore=True)
-    with _reading(folder, step):
-        arrays = _handler().restore(folder.checkpoint(step), args=request)
+    with _reading(checkpoint):
+        arrays = _handler().restore(checkpoint, args=request)
         for path, array in jax.tree.leaves_with_path(arrays):
             if not isinstance(array, jax.Array):
                 raise KeyError(f"it lacks {jax.tree_util.keystr(path)}")
     return arrays
 
 
+def read_weight(checkpoint: epath.Path, key: str) -> np.ndarray:
+    """One array of the weights, whole and on the host. No other process takes part."""
+    options = {"weights": {key: ocp.RestoreArgs(restore_type=np.ndarray)}}
+    request = ocp.args.PyTreeRestore(
+        {"weights": {key: 0.0}}, restore_args=options, partial_restore=True
+    )
+    with _reading(checkpoint):
+        return np.asarray(_handler().restore(checkpoint, args=request)["weights"][key])
+
+
 @contextlib.contextmanager
-def _reading(folder: RunFolder, step: int) -> Iterator[None]:
+def _reading(checkpoint: epath.Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax wraps some of TensorStore's errors in a bare Exception.
-        raise damaged(folder.checkpoint(step), error) from error
+        raise damaged(checkpoint, error) from error

@@ -108,7 +108,8 @@ def restore_state(
     origin: Origin, config: RunConfig, mesh: Mesh | None, assets: Assets
 ) -> TrainState:
     """The state of a checkpoint on this mesh, whatever mesh it was saved from."""
-    has_moments = "optimizer" in saved_parts(origin.folder, origin.step)
+    checkpoint = origin.folder.checkpoint(origin.step)
+    has_moments = "optimizer" in saved_parts(checkpoint)
     if origin.optimizer and not has_moments:
         notice(f"{origin.folder} was saved without its optimiser, so Adam's moments start at zero")
     target = checkpoint_arrays(
@@ -117,7 +118,7 @@ def restore_state(
     if mesh is None:
         here = SingleDeviceSharding(jax.local_devices()[0])
         target = jax.tree.map(lambda x: x.update(sharding=here), target)
-    arrays = restore(origin.folder, origin.step, target)
+    arrays = restore(checkpoint, target)
     model = Model._from_source(
         config.model, lambda slot: arrays["weights"][slot.names[0]], mesh, "float32", assets=assets
     )

@@ -151,8 +151,7 @@ def _moved_expert_biases(model: Model, metrics: Arrays) -> Arrays:
         branches = model.config.stack[int(key.split(".")[1])].branches
         rate = next(b for b in branches if isinstance(b, MoEConfig)).router.expert_bias_rate
         loads = jnp.stack([metrics[name.replace("expert_bias", "load")] for name in slot.names])
-        move = jax.vmap(functools.partial(update_expert_bias, rate=rate))
-        moved[key] = move(arrays[key].reshape(loads.shape), loads).reshape(slot.shape)
+        moved[key] = update_expert_bias(arrays[key], loads.reshape(slot.shape), rate)
     return moved
 
 
