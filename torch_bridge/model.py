@@ -56,7 +56,6 @@ class Model(Weighted):
         specs = weight_specs(config)
         super().__init__(source, {name: spec for name, spec in specs.items() if "." not in name})
         self.config, self.assets, self._ranks = config, source.stored.assets, source.ranks
-        self._head = self._own["embedding" if config.tied_head else "head"]
         if source.device.type == "cpu":
             self._head.data = self._head.T.contiguous().T  # (in, out) in memory, as `Linear` says
         self._layers = [
@@ -97,6 +96,10 @@ class Model(Weighted):
     def weights(self) -> dict[str, nn.Parameter]:
         """Every parameter by its name in a model folder. Changing one changes the model."""
         return dict(self.named_parameters())
+
+    @property
+    def _head(self) -> nn.Parameter:
+        return self._own["embedding" if self.config.tied_head else "head"]
 
     @property
     def device(self) -> torch.device:
