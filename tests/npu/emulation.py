@@ -51,6 +51,8 @@ class Emulation(TorchDispatchMode):
         inputs = tree_leaves((args, kwargs))
         if not any(map(on_npu, inputs)):
             return func(*args, **kwargs)
+        if func._opname in ("sort", "argsort", "topk"):
+            assert args[0].is_floating_point(), "an NPU sorts integers on its slow cores"
         host_args, host_kwargs = tree_map(on_host, (args, kwargs))
         if func._schema.is_mutable:
             # The adapter may copy an uncomputed temporary over its target, so work on a copy.
@@ -80,6 +82,7 @@ class Emulation(TorchDispatchMode):
                 continue
             assert result.ndim <= 8, func
             assert not (on_npu(result) and result.dtype == torch.float64), func
+            assert not (func._opname == "cumsum" and result.dtype == torch.int64), "a slow cumsum"
             assert (result.shape, result.dtype) == (value.shape, value.dtype), func
             if address(result) not in shared:
                 on_host(result).copy_(value)

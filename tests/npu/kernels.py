@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-SCHEMAS = (Path(__file__).parent / "schemas.txt").read_text().splitlines()
+SCHEMAS = frozenset((Path(__file__).parent / "schemas.txt").read_text().splitlines())
 """The schemas in libtorch_npu.so of torch_npu 2.13.0; a slow test compares them with the wheel."""
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -236,10 +236,10 @@ def reference(name):
 
 
 @functools.cache
-def register():
-    """Define the real schemas in this process, with the references as their CPU kernels."""
-    library = torch.library.Library("npu", "FRAGMENT")
-    for schema in SCHEMAS:
+def register(namespace="npu", schemas=SCHEMAS):
+    """Define real schemas in this process, with the references as their CPU kernels."""
+    library = torch.library.Library(namespace, "FRAGMENT")
+    for schema in schemas:
         name = schema.partition("(")[0]
         library.define(schema)
         if "." not in name:  # The other overloads are there to be picked by mistake.

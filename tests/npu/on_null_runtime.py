@@ -8,7 +8,8 @@ import torch
 
 import torch_bridge
 from jaxmodel import formats
-from jaxmodel.formats.tokenizer import Tokenizer
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.formats.tokenizer import Tokenizer, byte_assets
 from tests.npu.emulation import WAITS, Emulation, drain
 from tests.npu.models import CONFIGS, LAYOUTS, TOKENS, fused_operators, logits
 from tests.support import UPSTREAM, assert_close, random_stored
@@ -119,8 +120,12 @@ def test_a_hybrid_moe_generates(dtype):
     assert_generates_the_cpus_tokens(npu, cpu, TOKENS, prefill_chunk=8, **LAYOUTS["padded"])
     missing = {"decode_attention"} if dtype == "float32" else set()
     assert fused_operators(npu) == set(KERNELS) - missing
-    assert_generates_the_cpus_tokens(npu, cpu, TOKENS, temperature=0.8, top_k=20, top_p=0.9)
     assert_steps_never_wait(npu, TOKENS, **LAYOUTS["padded"])
+
+
+def test_a_seed_samples_the_cpus_tokens():
+    npu, cpu = twins(random_stored(CONFIGS["hybrid"]))
+    assert_generates_the_cpus_tokens(npu, cpu, TOKENS, temperature=0.8, top_k=20, top_p=0.9)
 
 
 def test_a_longer_generation_waits_no_more_often():
@@ -151,6 +156,34 @@ def test_smollm2_generates():
         *("rms_norm", "add_rms_norm", "rotary", "swiglu", "prefill_attention", "decode_attention")
     }
     assert_steps_never_wait(npu, prompts)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """The hybrid as a model folder, with byte tokens."""
+    config = CONFIGS["hybrid"].replace(vocab_size=260)
+    stored = formats.StoredModel(config, random_stored(config).read, byte_assets())
+    formats.write_model(stored, tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+def test_generate_prints_what_it_prints_on_the_cpu(folder, capsys):
+    switches = ["--report-ops", "--plain-ops", "rotary"]
+    printed = []
+    for device in ("auto", "cpu"):
+        options = ["--prompt", "One", "--max-new-tokens", "4", "--device", device]
+        assert main(["generate", folder, *options, *switches]) == 0
+        printed.append(capsys.readouterr())
+    assert printed[0].out == printed[1].out
+    for line in ("npu:0", "fused: npu_grouped_matmul", "plain: switched off"):
+        assert line in printed[0].err
+
+
+def test_weights_come_back_from_the_device(folder, tmp_path):
+    torch_bridge.save(torch_bridge.load(folder, device="npu"), tmp_path / "back")
+    before, after = formats.open_model(folder), formats.open_model(tmp_path / "back")
+    for name in weight_specs(before.config):
+        np.testing.assert_array_equal(after.read(name), before.read(name))
 
 
 def test_selfcheck(capsys):

@@ -1,4 +1,4 @@
-"""The real torch_npu wheel, with no NPU. The first run downloads it (44 MB)."""
+"""The real torch_npu wheel, with no NPU. The first run downloads two releases of it."""
 
 import shutil
 import subprocess
@@ -6,8 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.npu import kernels, wheel
+from tests.npu.models import LAYOUTS
+from tests.npu.test_fused import compare
+from torch_bridge.ops.limits import OLDEST
 from torch_bridge.switches import KERNELS
 
 pytestmark = [
@@ -25,9 +29,15 @@ def python(*words, runtime=None):
 
 
 def test_the_stored_schemas_are_the_wheels():
-    used = set(KERNELS.values())
-    found = {text for text in wheel.strings() if ") -> " in text}
-    assert set(kernels.SCHEMAS) == {s for s in found if s.split("(")[0].split(".")[0] in used}
+    assert wheel.schemas(KERNELS.values()) == kernels.SCHEMAS
+
+
+def test_the_calls_fit_the_schemas_of_the_oldest_supported_release(ascend, monkeypatch):
+    oldest = wheel.schemas(KERNELS.values(), ".".join(map(str, OLDEST)))
+    kernels.register("oldest_npu", frozenset(oldest))
+    monkeypatch.setattr(torch.ops, "npu", torch.ops.oldest_npu)
+    for layout in LAYOUTS:
+        assert compare("hybrid", "float16", layout) == set(KERNELS)
 
 
 def test_without_cann_the_cpu_still_works():
@@ -51,5 +61,6 @@ def test_on_the_null_runtime(tmp_path):
     """In a process of its own, since torch_npu claims PyTorch's one slot for a backend."""
     wheel.build_runtime(tmp_path)
     inner = Path(__file__).with_name("on_null_runtime.py")
-    done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", inner, runtime=tmp_path)
+    options = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+    done = python("-m", "pytest", *options, inner, runtime=tmp_path)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]

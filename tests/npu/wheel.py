@@ -30,15 +30,15 @@ int aclGetCompileopt(int option, char *value) { strcpy(value, "disable"); return
 CONTAINERS = "Tensor Scalar IntArray FloatArray BoolArray TensorList ScalarList"
 
 
-def unpacked():
+def unpacked(version=VERSION):
     """The folder that holds the package `torch_npu`. The first call downloads it."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmodel"
-    folder = cache / f"torch_npu-{VERSION}-{sys.implementation.cache_tag}"
+    folder = cache / f"torch_npu-{version}-{sys.implementation.cache_tag}"
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-            subprocess.run([*pip, "--dest", scratch, f"torch-npu=={VERSION}"], check=True)
+            subprocess.run([*pip, "--dest", scratch, f"torch-npu=={version}"], check=True)
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
                 wheel.extractall(Path(scratch, "unpacked"))
             Path(scratch, "unpacked").rename(folder)
@@ -46,10 +46,16 @@ def unpacked():
 
 
 @functools.cache
-def strings():
+def strings(version=VERSION):
     """The C strings of the main library that name a function or hold an operator's schema."""
-    binary = (unpacked() / "torch_npu/lib/libtorch_npu.so").read_bytes()
+    binary = (unpacked(version) / "torch_npu/lib/libtorch_npu.so").read_bytes()
     return {found.decode() for found in re.findall(rb"\0((?:acl|npu_)[ -~]+)(?=\0)", binary)}
+
+
+def schemas(kernels, version=VERSION):
+    """Every overload of these kernels."""
+    found = (text for text in strings(version) if ") -> " in text)
+    return {text for text in found if re.split(r"[.(]", text)[0] in kernels}
 
 
 def build_runtime(folder):
