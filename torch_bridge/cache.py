@@ -20,6 +20,7 @@ class Cache:
     """What a model remembers of earlier tokens. It is allocated once, and calls write into it.
 
     Attributes:
+        states: Keys, values, conv inputs and scan states. Their layout is private.
         length: How many real tokens each row has seen.
         start: Where each row's current document began.
         segment: The segment id of that document.
@@ -32,7 +33,7 @@ class Cache:
             raise InputError(
                 f"batch_size ({batch_size}) and max_length ({max_length}) must be at least 1"
             )
-        self._states = [layer.empty_states(batch_size, max_length) for layer in layers]
+        self.states = [layer.empty_states(batch_size, max_length) for layer in layers]
         self._layout = [(layer.config, layer.dtype) for layer in layers]
         self.max_length = max_length
         self.length, self.start, self.segment = (
@@ -42,11 +43,9 @@ class Cache:
         self._host_length = np.zeros(batch_size, np.int64)
         self._packed = False
 
-    def states_of(self, layers: Sequence["Layer"]) -> list[dict[str, State]]:
-        """Each layer's keys, values, conv inputs and scan states, whose layout is private."""
+    def check_layers(self, layers: Sequence["Layer"]) -> None:
         if self._layout != [(layer.config, layer.dtype) for layer in layers]:
             raise InputError("the cache was made for other layers; use this model's init_cache")
-        return self._states
 
     def _lengths_after(self, counts: np.ndarray) -> np.ndarray:
         """The rows' lengths with these new tokens, if they fit."""

@@ -48,14 +48,14 @@ def _decode(
     if real is not None:
         # With the padding in front, every row's last token falls in the last piece.
         order = np.argsort(real, axis=1, kind="stable")[:, -real.sum(1).max() :]
-        prompts, real = (np.take_along_axis(x, order, 1) for x in (prompts, real))
+        prompts, real = (np.take_along_axis(x, order, 1) for x in (prompts * real, real))
     cache = model.init_cache(len(prompts), prompts.shape[1] + steps - 1)
     hidden = _prefill(model, prompts, real, cache, sampling.prefill_chunk)
     stops = to_tensor(np.array(sampling.stop_tokens, np.int64)).to(model.device)
     draws = _draws(sampling.seed, len(prompts), model.device)
     token = stopped = None
     while True:
-        logits = model.project(hidden[:, -1])
+        logits = model.project(hidden)
         picked = (
             sample(logits, sampling, next(draws)) if sampling.temperature else logits.argmax(-1)
         )
@@ -66,16 +66,16 @@ def _decode(
             stopped = (token.unsqueeze(1) == stops).any(1)
             if stopped.all():
                 return
-        hidden = model(token.unsqueeze(1), cache=cache, logits="none").hidden
+        hidden = model._read(token.unsqueeze(1), None, cache)
 
 
 def _prefill(
     model: "Model", prompts: np.ndarray, real: np.ndarray | None, cache: Cache, chunk: int
-) -> Float[Tensor, "batch piece hidden"]:
+) -> Float[Tensor, "batch hidden"]:
     for start in range(0, prompts.shape[1], chunk):
         piece = np.s_[:, start : start + chunk]
         mask = None if real is None or real[piece].all() else real[piece]
-        hidden = model(prompts[piece], mask=mask, cache=cache, logits="none").hidden
+        hidden = model._read(to_tensor(prompts[piece]).long(), mask, cache)
     return hidden
 
 

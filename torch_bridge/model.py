@@ -63,6 +63,10 @@ class Model(Weighted):
             for index, layer in enumerate(config.stack)
         ]
         self.layers = nn.ModuleList(self._layers)
+        # The layers after this one treat each token alone, so a prefill skips all but the last.
+        self._last_mixing = max(
+            (index for index, layer in enumerate(self._layers) if layer.mixes_tokens), default=0
+        )
         final = config.output_norm
         self._final_norm = final and Norm(self.ops, self._own, "final_norm", final)
         self.eval()
@@ -131,38 +135,11 @@ class Model(Weighted):
         """
         if logits not in ("all", "last", "none"):
             raise InputError(f'logits must be "all", "last" or "none", not {logits!r}')
-        tokens = self._checked(to_tensor(tokens), mask)
-        states = cache and cache.states_of(self._layers)
-        call = Call(
-            tokens.shape,
-            self.device,
-            mask=mask,
-            segment_ids=segment_ids,
-            positions=positions,
-            cache=cache,
-            taps=taps,
-            position_limit=self.config.max_length if self.config.learned_positions else None,
+        tokens, aux = self._checked(to_tensor(tokens), mask), Aux()
+        call = self._call(
+            tokens, cache, mask, segment_ids=segment_ids, positions=positions, taps=taps
         )
-        residual = self._embed(call.enter(tokens.to(self.device)), call)
-        aux = {"embedding": residual} if taps else {}
-        if self.config.residual_fp32:
-            residual = residual.float()
-        update = None
-        for index, layer in enumerate(self._layers):
-            found: Aux = {}
-            residual, update = layer.advance(
-                residual, update, call, states and states[index], found
-            )
-            if found:
-                aux |= {f"layers.{index}.{name}": value for name, value in found.items()}
-            if taps:
-                aux[f"layers.{index}"] = residual + update
-        if self._final_norm:
-            hidden = self._final_norm.after_adding(update, residual)[0]
-            if taps:
-                aux["final_norm"] = hidden
-        else:
-            hidden = (residual + update).to(self.dtype)
+        hidden = self._hidden(tokens, call, cache, aux)
         ordered = call.leave(hidden)
         scores = None
         if logits != "none":
@@ -207,6 +184,45 @@ class Model(Weighted):
             prefill_chunk=prefill_chunk,
         )
         return generation.generate(self, to_tensor(tokens), mask, sampling, on_token)
+
+    def _read(self, tokens: Tensor, mask: Any, cache: Cache) -> Float[Tensor, "batch hidden"]:
+        """Add tokens that are known to be valid to the cache, and give the last hidden state."""
+        return self._hidden(tokens, self._call(tokens, cache, mask), cache, {}, last=True)[:, 0]
+
+    def _call(self, tokens: Tensor, cache: Cache | None, mask: Any, **options: Any) -> Call:
+        if cache is not None:
+            cache.check_layers(self._layers)
+        limit = self.config.max_length if self.config.learned_positions else None
+        return Call(
+            tokens.shape, self.device, mask=mask, cache=cache, position_limit=limit, **options
+        )
+
+    def _hidden(
+        self, tokens: Tensor, call: Call, cache: Cache | None, aux: Aux, *, last: bool = False
+    ) -> Hidden:
+        """The final hidden states, real tokens first; with `last`, only that of the last one."""
+        residual = self._embed(call.enter(tokens.to(self.device)), call)
+        if call.taps:
+            aux["embedding"] = residual
+        if self.config.residual_fp32:
+            residual = residual.float()
+        update = None
+        for index, layer in enumerate(self._layers):
+            found: Aux = {}
+            states = cache.states[index] if cache else None
+            residual, update = layer.advance(residual, update, call, states, found)
+            if found:
+                aux |= {f"layers.{index}.{name}": value for name, value in found.items()}
+            if call.taps:
+                aux[f"layers.{index}"] = residual + update
+            if last and index == self._last_mixing and call.seq > 1:
+                residual, update = call.last(residual), call.last(update)
+        if not self._final_norm:
+            return (residual + update).to(self.dtype)
+        hidden = self._final_norm.after_adding(update, residual)[0]
+        if call.taps:
+            aux["final_norm"] = hidden
+        return hidden
 
     def _checked(self, tokens: Tensor, mask: Any) -> Tensor:
         """Token ids are checked only where they lie on the host, so that nothing waits."""

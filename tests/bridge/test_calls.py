@@ -92,7 +92,7 @@ def test_the_cache_is_written_in_place():
     cache = model.init_cache(1, 8)
 
     def addresses():
-        states = (state for layer in cache._states for state in layer.values())
+        states = (state for layer in cache.states for state in layer.values())
         return [tensor.data_ptr() for state in states for tensor in state.values()]
 
     before = addresses()

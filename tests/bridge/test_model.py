@@ -88,7 +88,7 @@ def test_sixteen_bit_types(name, dtype, tolerance):
         getattr(torch, dtype),
     )
     assert_close(torch.cat([p.logits for p in pieces], 1), build(config)(tokens).logits, tolerance)
-    scans = [s["scan"] for layer in cache._states for s in layer.values() if "scan" in s]
+    scans = [s["scan"] for layer in cache.states for s in layer.values() if "scan" in s]
     assert {state.dtype for state in scans} == {torch.float32}
 
 

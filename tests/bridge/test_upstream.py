@@ -79,7 +79,7 @@ def test_mixer(name):
     assert_close(mixer(x, Call(x.shape, CPU, segment_ids=ids), None, {}), tensors["output"])
 
     cache = layer.init_cache(*x.shape[:2])
-    state = cache.states_of([layer])[0]["mamba2"]
+    state = cache.states[0]["mamba2"]
 
     def feed(start, stop):
         piece, own = x[:, start:stop], None if ids is None else ids[:, start:stop]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jaxmodel.config import LayerConfig
+from jaxmodel.config import LayerConfig, MoEConfig
 from jaxmodel.config.weights import layer_specs
 from jaxmodel.errors import InputError
 from torch_bridge.cache import Cache, State
@@ -55,6 +55,14 @@ class Layer(Weighted):
             self.add_module(branch.kind, module)
             self._branches.append((branch.kind, norms[name], module))
 
+    @property
+    def mixes_tokens(self) -> bool:
+        """Whether one token's output can depend on another token."""
+        return any(
+            branch.router.capacity_factor if isinstance(branch, MoEConfig) else branch.kind != "mlp"
+            for branch in self.config.branches
+        )
+
     def init_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty cache for this layer alone."""
         return Cache([self], batch_size, max_length, self._own["norm_scale"].device)
@@ -72,7 +80,9 @@ class Layer(Weighted):
         x = to_tensor(x).to(scale.device, self._residual)
         if x.ndim != 3 or x.shape[-1] != len(scale):
             raise InputError(f"x must be (batch, seq, {len(scale)}), not {tuple(x.shape)}")
-        states = cache and cache.states_of([self])[0]
+        if cache is not None:
+            cache.check_layers([self])
+        states = cache.states[0] if cache else None
         call = Call(x.shape, x.device, cache=cache, **options)
         aux: Aux = {}
         residual, update = self.advance(call.enter(x), None, call, states, aux)
