@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmodel.config import MLPConfig
 from jaxmodel.layers.linear import Weights
+from jaxmodel.moe.decoding import apply_directly, are_few
 from jaxmodel.moe.exchange import padded_round, plan_round, ragged_round
 from jaxmodel.moe.grouped import expert_mlp
 from jaxmodel.moe.rows import combine, sort_choices, spread
@@ -41,6 +42,8 @@ def dispatch(
     """
     mlp = functools.partial(expert_mlp, config=config, platform=platform)
     count = jax.lax.axis_size(peers) if peers else 1
+    if count == 1 and are_few(experts.size, len(weights["up"]), platform):
+        return apply_directly(weights, x, experts, gates, config, platform), jnp.int32(1)
     seating, sizes = sort_choices(experts, count * len(weights["up"]))
     if count == 1:
         return combine(mlp(weights, spread(x, seating), sizes), gates, seating), jnp.int32(1)

@@ -4,6 +4,7 @@ Each device has sorted its choices by expert, so those for one peer form a run. 
 the next `quota` rows of every run. All devices know all counts, so each works out the offsets.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -55,20 +56,34 @@ def ragged_round(
     plan: Round,
 ) -> Float[Array, "tokens hidden"]:
     """On a TPU only real rows travel, and each block lands in its place by expert."""
-    me = jax.lax.axis_index(plan.peers)
+    there, height = (plan.sent_from, plan.sent_to, plan.sizes), len(plan.sizes) * plan.quota
+    rows = _move(spread(x, seating), there, plan.peers, gates.size, height)
+    rows = experts(rows, plan.sizes[:, jax.lax.axis_index(plan.peers)].sum(0))
+    return combine(_move(rows, _reverse(there), plan.peers, height, gates.size), gates, seating)
 
-    def move(rows: Array, height: int, sources: Array, targets: Array, sizes: Array) -> Array:
-        empty = jnp.zeros((height, rows.shape[1]), rows.dtype)
-        blocks = sources[me], sizes[me], targets[me], sizes[:, me]
-        return jax.lax.ragged_all_to_all(
-            rows, empty, *(block.ravel() for block in blocks), axis_name=plan.peers
-        )
 
-    there = plan.sent_from, plan.sent_to, plan.sizes
-    back = (blocks.swapaxes(0, 1) for blocks in (plan.sent_to, plan.sent_from, plan.sizes))
-    rows = move(spread(x, seating), len(plan.sizes) * plan.quota, *there)
-    rows = experts(rows, plan.sizes[:, me].sum(0))
-    return combine(move(rows, gates.size, *back), gates, seating)
+def _reverse(blocks: tuple[Array, ...]) -> tuple[Array, ...]:
+    sources, targets, sizes = (x.swapaxes(0, 1) for x in blocks)
+    return targets, sources, sizes
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _move(rows: Array, blocks: tuple, peers: tuple[str, ...], before: int, after: int) -> Array:
+    """Send blocks from buffers of `before` rows to zeroed buffers of `after` rows."""
+    (sources, targets, sizes), me = blocks, jax.lax.axis_index(peers)
+    offsets = (x.ravel() for x in (sources[me], sizes[me], targets[me], sizes[:, me]))
+    empty = jnp.zeros((after, rows.shape[1]), rows.dtype)
+    return jax.lax.ragged_all_to_all(rows, empty, *offsets, axis_name=peers)
+
+
+# JAX's own rule would spend two more collectives on offsets that every device already knows.
+_move.defvjp(
+    lambda rows, blocks, *static: (_move(rows, blocks, *static), blocks),
+    lambda peers, before, after, blocks, cotangent: (
+        _move(cotangent, _reverse(blocks), peers, after, before),
+        None,
+    ),
+)
 
 
 def padded_round(

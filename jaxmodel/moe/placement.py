@@ -48,11 +48,16 @@ def apply_experts(
     summed = tuple(axis for axis in holders + cutters if axis not in token_axes)
     gathered = tuple(axis for axis in cutters if axis in token_axes)
 
+    def name_unit_axes(spec: PartitionSpec) -> PartitionSpec:
+        """A gradient is all-reduced over each axis that its spec omits, even one of size 1."""
+        units = tuple(axis for axis, size in mesh.shape.items() if size == 1)
+        return PartitionSpec(_names(spec[0]) + units, *spec[1:])
+
     @functools.partial(
         jax.shard_map,
         mesh=mesh,
-        in_specs=(specs, token_spec, token_spec, token_spec),
-        out_specs=(token_spec, PartitionSpec()),
+        in_specs=jax.tree.map(name_unit_axes, (specs, token_spec, token_spec, token_spec)),
+        out_specs=(name_unit_axes(token_spec), PartitionSpec()),
         check_vma=False,  # Megablox's kernels do not declare it.
     )
     def sharded(weights: Weights, x: Array, experts: Array, gates: Array) -> tuple[Array, Array]:

@@ -39,7 +39,7 @@ def route(
     if config.balance == "sinkhorn" and train:
         ranking = scores = sinkhorn(logits, real, config)
     elif config.groups:
-        ranking = _limit_to_groups(jax.lax.stop_gradient(scores), config)
+        ranking = scores = _limit_to_groups(jax.lax.stop_gradient(scores), config)
     else:  # The logits have the same order, and do not saturate.
         ranking = logits if expert_bias is None else scores
     experts = _largest(ranking, config.top_k)

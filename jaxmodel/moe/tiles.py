@@ -3,7 +3,9 @@
 A loop visits one tile of rows at a time, and its trip count is the number of tiles in use.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,31 +13,36 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxmodel.layers.linear import Weights
+from jaxmodel.layers.linear import Weights, einsum
 
 Carry = TypeVar("Carry")
 RowFunction = Callable[[Weights, Any], Any]
 """From one group's weights and a pytree of rows to another, treating each row alone."""
 
 
-def tile_heights(rows: int, groups: int) -> tuple[int, ...]:
-    """The heights of the tiles, ascending."""
-    mean = 1 << max(rows // groups - 1, 0).bit_length()
-    tallest = min(max(2 * mean, 8), 512)
-    return tuple(sorted({min(tallest * eighths // 8, rows) for eighths in (2, 4, 8)}))
+def _tile_heights(rows: int, groups: int) -> tuple[int, ...]:
+    """Up to three heights, ascending. Each costs a loop to compile.
+
+    A group wastes half a step on padding, and each visit spends about 25 rows' worth of time on
+    copying the weights. With three heights, the sum is least at a step of 4 * sqrt(rows a group).
+    """
+    mean = rows / groups
+    step = 8 * math.ceil(math.sqrt(mean) / 2)
+    count = min(max(round(mean / step), 1), 3)
+    return tuple(sorted({min(step * (rung + 1), rows) for rung in range(count)}))
 
 
+@dataclasses.dataclass
 class _Tile:
-    """A window of rows, of which `inside` belong to `group`."""
+    """A window of rows, of which those `inside` belong to `group`."""
 
-    def __init__(self, group: Array, first: Array, end: Array, height: int, rows: int) -> None:
-        self.group, self.height = group, height
-        self.start = jnp.minimum(first, rows - height)
-        index = self.start + jnp.arange(height)
-        self.inside: Bool[Array, "height 1"] = ((first <= index) & (index < end))[:, None]
+    group: Int[Array, ""]
+    start: Int[Array, ""]
+    inside: Bool[Array, "height 1"]
+    opens: bool  # Whether it is sure to be its group's first.
 
     def _window(self, x: Array) -> Array:
-        return jax.lax.dynamic_slice_in_dim(x, self.start, self.height)
+        return jax.lax.dynamic_slice_in_dim(x, self.start, len(self.inside))
 
     def read(self, rows: Any) -> Any:
         return jax.tree.map(lambda x: jnp.where(self.inside, self._window(x), 0), rows)
@@ -51,8 +58,10 @@ class _Tile:
         return {name: w[self.group] for name, w in weights.items()}
 
     def accumulate(self, totals: Weights, terms: Weights) -> Weights:
+        if not self.opens:
+            terms = jax.tree.map(jnp.add, self.select(totals), terms)
         return {
-            name: jax.lax.dynamic_update_index_in_dim(x, x[self.group] + terms[name], self.group, 0)
+            name: jax.lax.dynamic_update_index_in_dim(x, terms[name], self.group, 0)
             for name, x in totals.items()
         }
 
@@ -61,25 +70,48 @@ def _over_tiles(
     visit: Callable[[_Tile, Carry], Carry], carry: Carry, sizes: Array, rows: int
 ) -> Carry:
     """Cover each group with the tallest tiles, and what is left with the lowest that holds it."""
-    heights = tile_heights(rows, len(sizes))
+    *lower, tallest = _tile_heights(rows, len(sizes))
     ends = jnp.cumsum(sizes)
-    full, rest = jnp.divmod(sizes, heights[-1])
-    for lower, height in zip((0, *heights), heights, strict=False):
-        counts = ((lower < rest) & (rest <= height)).astype(jnp.int32)
-        firsts = ends - rest
-        if height == heights[-1]:
-            counts, firsts = counts + full, ends - sizes
-        totals = jnp.cumsum(counts)
+
+    def loop(carry: Carry, height: int, counts: Array, firsts: Array) -> Carry:
+        totals = jnp.cumsum(counts, dtype=jnp.int32)
         origins = firsts - (totals - counts) * height
 
-        def step(index: Array, carry: Carry, plan: tuple = (totals, origins, height)) -> Carry:
-            totals, origins, height = plan
+        def step(index: Array, carry: Carry) -> Carry:
             group = (totals <= index).sum()
             first = origins[group] + index * height
-            return visit(_Tile(group, first, ends[group], height, rows), carry)
+            start = jnp.minimum(first, rows - height)
+            numbers = start + jnp.arange(height)[:, None]
+            inside = (first <= numbers) & (numbers < ends[group])
+            return visit(_Tile(group, start, inside, opens=height < tallest), carry)
 
-        carry = jax.lax.fori_loop(0, totals[-1], step, carry)
-    return carry
+        return jax.lax.fori_loop(0, totals[-1], step, carry)
+
+    (full, rest), floor = jnp.divmod(sizes, tallest), 0
+    for height in lower:
+        carry, floor = loop(carry, height, (floor < rest) & (rest <= height), ends - rest), height
+    return loop(carry, tallest, full + (rest > floor), ends - sizes)
+
+
+@jax.custom_vjp
+def _matmul(x: Array, w: Array) -> Array:
+    return einsum("ri,io->ro", x, w)
+
+
+def _matmul_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, w = inputs
+    # XLA's faster CPU matmul takes no transposed left operand, so keep the transpose apart.
+    by_weight = einsum("ir,ro->io", jax.lax.optimization_barrier(x.T), dy, out=jnp.float32)
+    return einsum("ro,io->ri", dy, w), by_weight.astype(w.dtype)
+
+
+_matmul.defvjp(lambda x, w: (_matmul(x, w), (x, w)), _matmul_backward)
+
+
+def tile_linear(weights: Weights, name: str, x: Array) -> Array:
+    """`linear` for a tile of rows, with a faster gradient."""
+    y, bias = _matmul(x, weights[name]), weights.get(f"{name}_bias")
+    return y if bias is None else y + bias.astype(y.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
