@@ -28,12 +28,16 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(names)}" if len(names) <= 32 else "check the spelling"
 
 
+def missing_extra(module: str, extra: str, purpose: str) -> InputError:
+    return InputError(
+        f"{purpose} needs {module}, which comes with the '{extra}' extra: "
+        f'run pip install ".[{extra}]" in the jaxmodel checkout'
+    )
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or name the extra that installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"{purpose} needs {error.name}, which comes with the '{extra}' extra: "
-            f'run pip install ".[{extra}]" in the jaxmodel checkout'
-        ) from None
+        raise missing_extra(error.name or module, extra, purpose) from None

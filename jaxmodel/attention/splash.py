@@ -1,6 +1,7 @@
 """Splash attention, JAX's TPU kernel, over a mesh."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ def splash_attention(
             interpret=interpret,
         )
 
-    def local(kernel: splash.SplashAttentionKernel, *arrays: Array | None) -> Array:
+    def local(kernel: Callable, *arrays: Array | None) -> Array:
         return jax.vmap(kernel)(*arrays)
 
     if mesh is None:

@@ -13,7 +13,7 @@ def count_parameters(config: ModelConfig, *, active: bool = False) -> int:
     if not active:
         return total
     return total - sum(
-        spec.size - _active_size(spec, moe)
+        spec.size - active_size(spec, moe)
         for moe in config.branches(MoEConfig)
         for spec in branch_specs(config, moe).values()
     )
@@ -29,7 +29,7 @@ def flops_per_token(config: ModelConfig, seq_len: int, *, training: bool = True)
     multiply_adds: float = config.vocab_size * config.hidden_size
     for branch in (branch for layer in config.stack for branch in layer.branches):
         specs = branch_specs(config, branch).values()
-        multiply_adds += sum(_active_size(spec, branch) for spec in specs if spec.decay)
+        multiply_adds += sum(active_size(spec, branch) for spec in specs if spec.decay)
         match branch:
             case AttentionConfig():
                 multiply_adds += branch.heads * branch.head_dim * (seq_len + 1)
@@ -40,7 +40,8 @@ def flops_per_token(config: ModelConfig, seq_len: int, *, training: bool = True)
     return 2.0 * multiply_adds * (3 if training else 1)
 
 
-def _active_size(spec: WeightSpec, branch: object) -> int:
+def active_size(spec: WeightSpec, branch: object) -> int:
+    """How much of a weight one token passes through."""
     if isinstance(branch, MoEConfig) and "experts" in spec.axes:
         return spec.size // branch.experts * branch.router.top_k
     return spec.size

@@ -1,0 +1,94 @@
+"""`jaxmodel plan`."""
+
+import argparse
+import json
+from typing import get_args
+
+from jaxmodel.config import MeshConfig, RunConfig, TrainConfig, preset
+from jaxmodel.config.presets import PRESETS
+from jaxmodel.config.training import Remat
+from jaxmodel.console import Parser, positive_int
+from jaxmodel.errors import InputError
+from jaxmodel.plan.shortlist import shortlist
+from jaxmodel.plan.topology import Topology
+
+_FIELDS = ("batch_size", "seq_len", "accumulation", "remat", "dtype")
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "jaxmodel plan",
+        "Compile the training step for a TPU slice, with no TPU, and report what it needs.\n"
+        "Without a mesh, a few promising layouts are compiled and one is recommended.\n"
+        "The exit status is 1 if nothing fits.",
+        "jaxmodel plan --preset hybrid-8b --topology v6e-64",
+    )
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--preset", metavar="NAME", help=f"one of: {', '.join(PRESETS)}")
+    add("--config", metavar="FILE.toml", help="a run config")
+    add("--model", metavar="MODEL", help="a model folder, a run folder or a hub id")
+    add("--megatron", nargs=argparse.REMAINDER, help="all that follows is a launch script's flags")
+    add = parser.add_argument
+    add("--topology", required=True, metavar="NAME", help="such as v5e-256, v5p-128 or v6e-64")
+    add("--mesh", metavar="AXES", help="plan this layout alone: fsdp=16,tp=4")
+    add("--batch-size", type=positive_int, metavar="N", help="sequences in a step")
+    add("--seq-len", type=positive_int, metavar="N", help="tokens in a sequence")
+    add("--accumulation", type=positive_int, metavar="N", help="parts that a batch is cut into")
+    add("--remat", choices=get_args(Remat), help="what the backward pass recomputes")
+    add("--dtype", choices=("float32", "bfloat16"), help="what to compute in")
+    add("--candidates", type=positive_int, default=2, metavar="N", help="layouts to compile (2)")
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _run_config(args: argparse.Namespace, chips: int) -> RunConfig:
+    if args.preset is not None:
+        return preset(args.preset)
+    if args.config is not None:
+        return RunConfig.from_toml(args.config)
+    if args.megatron is not None:
+        from jaxmodel.formats import megatron
+
+        return megatron.run_config(args.megatron, devices=chips)
+    from jaxmodel.checkpoint.models import open_source
+
+    model = open_source(args.model).config
+    length = min(4096, model.max_length or 4096)
+    train = TrainConfig(batch_size=chips, seq_len=length, dtype="bfloat16", remat="full")
+    return RunConfig(model=model, train=train)
+
+
+def _check_layout(config: RunConfig, topology: Topology) -> None:
+    mesh, run = config.mesh, config.train
+    if mesh.devices != topology.chips:
+        raise InputError(
+            f"the mesh {mesh} has {mesh.devices} devices, and {topology} has {topology.chips} "
+            "chips; change --mesh or --topology"
+        )
+    mesh.check(config.model)
+    if run.batch_size % (run.accumulation * mesh.data_shards):
+        raise InputError(
+            f"a batch of {run.batch_size} in {run.accumulation} parts does not divide over "
+            f"dp x fsdp x ep = {mesh.data_shards}; change --batch-size or --mesh"
+        )
+
+
+def main(words: list[str]) -> int:
+    args = _parser().parse_args(words)
+    topology = Topology.parse(args.topology)
+    mesh = args.mesh and MeshConfig.parse(args.mesh)
+    topology.devices()
+    config = _run_config(args, topology.chips)
+    given = {name: value for name in _FIELDS if (value := getattr(args, name))}
+    config = config.replace(train=config.train.replace(**given), mesh=mesh or config.mesh)
+    if mesh or config.mesh.devices > 1:
+        _check_layout(config, topology)
+        layouts = [config]
+    else:
+        layouts = shortlist(config, topology, remat=args.remat, accumulation=args.accumulation)
+
+    from jaxmodel.plan import report, search
+
+    plans = search.best_first(layouts, topology, args.candidates)
+    print(json.dumps(report.as_json(plans), indent=2) if args.json else report.as_text(plans))
+    return 0 if plans[0].fits else 1

@@ -1,0 +1,1 @@
+"""`jaxmodel plan`: compiling the training step for a TPU slice, on any machine."""

@@ -1,0 +1,100 @@
+"""Plans as text and as JSON."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxmodel.config import count_parameters
+from jaxmodel.plan.compiling import Plan
+
+
+def flags(plan: Plan) -> str:
+    """The layout, as `jaxmodel train` takes it."""
+    run = plan.config.train
+    return f"--mesh {plan.config.mesh} --remat {run.remat} --accumulation {run.accumulation}"
+
+
+def as_json(plans: Sequence[Plan]) -> dict[str, Any]:
+    """The first plan, with the others under "alternatives"."""
+    plan, run = plans[0], plans[0].config.train
+    return {
+        "parameters": count_parameters(plan.config.model),
+        "topology": str(plan.topology),
+        "batch_size": run.batch_size,
+        "seq_len": run.seq_len,
+        "dtype": run.dtype,
+        **_layout(plan),
+        "alternatives": [_layout(other) for other in plans[1:]],
+    }
+
+
+def _layout(plan: Plan) -> dict[str, Any]:
+    return {
+        "mesh": plan.config.mesh.to_dict(),
+        "remat": plan.config.train.remat,
+        "accumulation": plan.config.train.accumulation,
+        "fits": plan.fits,
+        "bytes_per_device": plan.memory,
+        "memory": _parts(plan) | {"chip": plan.topology.chip.memory},
+        "flops_per_device": {
+            "model": plan.model_flops,
+            "executed": plan.flops if plan.fits else None,
+            "float32": plan.float32_flops if plan.fits else None,
+        },
+        "collectives": [dataclasses.asdict(one) for one in plan.collectives],
+        "step_seconds_lower_bound": max(plan.bounds.values()) if plan.fits else None,
+    }
+
+
+def _parts(plan: Plan) -> dict[str, int | None]:
+    return {"weights": plan.weights, "optimizer": plan.optimizer, "temporaries": plan.temporaries}
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.2f} MiB"
+
+
+def as_text(plans: Sequence[Plan]) -> str:
+    plan, run = plans[0], plans[0].config.train
+    lines = [
+        f"{count_parameters(plan.config.model):,} parameters on {plan.topology} "
+        f"({plan.topology.chips} chips), {run.batch_size} x {run.seq_len} tokens in {run.dtype}",
+        f"{'Fits' if plan.fits else 'Does not fit'}: {flags(plan)}",
+        "",
+        f"Memory on each device: {_size(plan.memory)} of {_size(plan.topology.chip.memory)}",
+        *(f"  {name:<13}{_size(size):>12}" for name, size in _parts(plan).items() if size),
+        "",
+        *(_costs(plan) if plan.fits else [_advice(plan)]),
+    ]
+    if plans[1:]:
+        lines += ["", "Also compiled:"]
+    for other in plans[1:]:
+        outcome = f"at least {max(other.bounds.values()):.3g} s" if other.fits else "does not fit"
+        lines.append(f"  {flags(other)}: {_size(other.memory)}, {outcome}")
+    return "\n".join(lines)
+
+
+def _costs(plan: Plan) -> list[str]:
+    limit = max(plan.bounds, key=plan.bounds.__getitem__)
+    return [
+        f"FLOPs on each device: {plan.flops:.3g} executed, {plan.flops / plan.model_flops:.2f} "
+        f"times the model's; {plan.float32_flops / plan.flops:.1%} in float32",
+        "",
+        "Collectives in a step, with the bytes that each device sends at balanced routing:",
+        *(
+            f"  {one.kind:<20}{','.join(one.axes):<16}{one.count:>6} x{_size(one.bytes):>14}"
+            for one in plan.collectives
+        ),
+        "",
+        f"A step takes at least {plan.bounds[limit]:.3g} s, set by the {limit}. This is a lower "
+        "bound from the chip's published peaks, not a timing.",
+    ]
+
+
+def _advice(plan: Plan) -> str:
+    if plan.weights + plan.optimizer >= (plan.temporaries or 0):
+        return "The weights and the optimiser are too large: raise fsdp, or take a larger slice."
+    return (
+        "The temporaries (activations and gradients) are too large: try --remat full, more "
+        "--accumulation, cp for a long sequence, or a larger slice."
+    )

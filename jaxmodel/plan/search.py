@@ -1,0 +1,26 @@
+"""Compiling a few layouts, and choosing among them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxmodel.config import RunConfig
+from jaxmodel.console import say
+from jaxmodel.plan.compiling import Plan, compile_plan
+from jaxmodel.plan.topology import Topology
+
+
+def best_first(layouts: Sequence[RunConfig], topology: Topology, candidates: int) -> list[Plan]:
+    """Plans of the first few layouts and, if none of them fits, of the last: the smallest."""
+    plans: dict[RunConfig, Plan] = {}
+    for number, config in enumerate([*layouts[:candidates], layouts[-1]]):
+        if config in plans or (number >= candidates and any(p.fits for p in plans.values())):
+            continue
+        say(
+            f"compiling for {topology}: mesh {config.mesh}, remat {config.train.remat}, "
+            f"accumulation {config.train.accumulation}"
+        )
+        plans[config] = dataclasses.replace(compile_plan(config, topology), hlo="")
+    # The sum, since transfers overlap with matmuls only in part.
+    return sorted(
+        plans.values(), key=lambda p: (0, sum(p.bounds.values())) if p.fits else (1, p.memory)
+    )

@@ -1,0 +1,126 @@
+"""Choosing by arithmetic which layouts are worth compiling. These figures are never reported."""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxmodel.config import MeshConfig, MoEConfig, RunConfig, flops_per_token
+from jaxmodel.config.counts import active_size
+from jaxmodel.config.dense import BranchConfig
+from jaxmodel.config.training import Remat
+from jaxmodel.config.weights import WeightSpec, branch_specs, vocabulary_specs
+from jaxmodel.errors import InputError
+from jaxmodel.plan.topology import Topology
+
+# For each setting: the work relative to the model's, and how many copies of each projection's
+# output a layer keeps for the backward pass.
+_REMAT: dict[Remat, tuple[float, float]] = {
+    "none": (1, 4),
+    "selective": (1.1, 1),
+    "full": (4 / 3, 0),
+}
+_WORKING_COPIES = 8  # Of the widest layer, while its gradients are computed.
+_LOGIT_BYTES = 2**31
+_MARGIN = 0.85
+
+
+class _Estimate(NamedTuple):
+    memory: float
+    seconds: float
+    config: RunConfig
+
+
+def shortlist(
+    config: RunConfig, topology: Topology, *, remat: Remat | None, accumulation: int | None
+) -> list[RunConfig]:
+    """Layouts in order of promise: the quickest that should fit on each mesh, then the smallest."""
+    estimates = []
+    for mesh in _meshes(config, topology.chips):
+        rows = config.train.batch_size // mesh.data_shards
+        for setting, parts in itertools.product([remat] if remat else _REMAT, _divisors(rows)):
+            if parts == (accumulation or parts):
+                train = config.train.replace(remat=setting, accumulation=parts)
+                estimates.append(_estimate(config.replace(mesh=mesh, train=train), topology))
+    if not estimates:
+        raise InputError(
+            f"no mesh of {topology.chips} chips divides this model and a batch of "
+            f"{config.train.batch_size} x {config.train.seq_len}; change --batch-size"
+        )
+    fitting = [e for e in estimates if e.memory < _MARGIN * topology.chip.memory]
+    quickest: dict[MeshConfig, RunConfig] = {}
+    for estimate in sorted(fitting, key=lambda e: (e.seconds, e.memory)):
+        quickest.setdefault(estimate.config.mesh, estimate.config)
+    smallest = min(estimates, key=lambda e: (e.memory, e.seconds)).config
+    return [*quickest.values(), smallest]
+
+
+def _divisors(number: int) -> list[int]:
+    return [d for d in range(1, min(number, 1024) + 1) if number % d == 0]
+
+
+def _meshes(config: RunConfig, chips: int) -> Iterator[MeshConfig]:
+    experts = any(config.model.branches(MoEConfig))
+    sizes = _divisors(chips)
+    for tp, cp, ep in itertools.product((1, 2, 4, 8), sizes, sizes if experts else [1]):
+        rest, spare = divmod(chips, tp * cp * ep)
+        if spare or config.train.seq_len % (cp * tp) or config.train.batch_size % (rest * ep):
+            continue
+        for axis in ("fsdp", "dp"):
+            mesh = MeshConfig(tp=tp, cp=cp, ep=ep, **{axis: rest})
+            try:
+                mesh.check(config.model)
+            except InputError:
+                continue
+            yield mesh
+
+
+def _estimate(config: RunConfig, topology: Topology) -> _Estimate:
+    model, mesh, train, chip = config.model, config.mesh, config.train, topology.chip
+    work, kept = _REMAT[train.remat]
+    item = 2 if train.dtype == "bfloat16" else 4
+    tokens = train.batch_size * train.seq_len / mesh.devices  # As if every axis cut the tokens.
+    residual = tokens * model.hidden_size * item
+    vocabulary = sum(spec.size for spec in vocabulary_specs(model).values())
+    dense, experts, widths, routed = float(vocabulary), 0.0, [], 0
+    for branch, count in collections.Counter(model.branches(BranchConfig)).items():
+        specs = branch_specs(model, branch).values()
+        experts += count * sum(spec.size for spec in specs if "experts" in spec.axes)
+        dense += count * sum(spec.size for spec in specs if "experts" not in spec.axes)
+        widths += [sum(_width(spec, branch, model.hidden_size) for spec in specs)] * count
+        if isinstance(branch, MoEConfig) and mesh.ep * mesh.tp > 1:
+            routed += count * branch.router.top_k * (1 if mesh.extends_ep(branch) else mesh.tp)
+
+    gathered = (dense + experts / mesh.ep) / mesh.tp
+    activations = tokens * item * (kept * sum(widths) + _WORKING_COPIES * max(widths))
+    memory = (
+        gathered / mesh.fsdp * (4 + 4 + item)  # Weights, gradients, and the copy computed with.
+        + (dense + experts) * 8 / mesh.devices
+        + (activations + residual * len(widths)) / train.accumulation
+        + vocabulary * 4 / mesh.tp
+        + _LOGIT_BYTES
+    )
+    passes = 2 + (train.remat == "full")
+    traffic = (
+        gathered * item * (passes + 1) * train.accumulation * (1 - 1 / mesh.fsdp)
+        + gathered / mesh.fsdp * 8 * train.accumulation * (mesh.dp * mesh.cp * mesh.ep > 1)
+        + residual * 2 * passes * (len(widths) * (mesh.tp - 1) + routed)
+        + residual * math.log2(mesh.cp) * len(widths) / 8
+    )
+    flops = flops_per_token(model, train.seq_len) * tokens * work
+    return _Estimate(memory, flops / chip.flops + 2 * traffic / chip.link_bandwidth, config)
+
+
+def _width(spec: WeightSpec, branch: BranchConfig, hidden_size: int) -> float:
+    """How many values a weight produces from each token's hidden state."""
+    if "embed" not in spec.axes or not spec.decay:
+        return 0
+    if spec.axes[-1] == "embed":  # An expert's rows also pass through buffers with headroom.
+        copies = (
+            3 * branch.router.top_k
+            if "experts" in spec.axes and isinstance(branch, MoEConfig)
+            else 1
+        )
+        return hidden_size * copies
+    return active_size(spec, branch) / hidden_size
