@@ -1,0 +1,21 @@
+"""Run one model in JAX and in PyTorch, and name the first layer at which they differ.
+
+Names load on first use, so that replaying a recording needs no JAX, and recording no PyTorch.
+"""
+
+from typing import TYPE_CHECKING
+
+from jaxmodel._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from parity.api import assert_close, compare, record, replay
+    from parity.recording import Recording
+    from parity.report import Report
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        dict.fromkeys(("assert_close", "compare", "record", "replay"), "api")
+        | {"Recording": "recording", "Report": "report"},
+    )
+
+__all__ = ["Recording", "Report", "assert_close", "compare", "record", "replay"]

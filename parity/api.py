@@ -1,0 +1,265 @@
+"""`record`, `replay`, and the two together: `compare` and `assert_close`."""
+
+import dataclasses
+import math
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxmodel import formats
+from jaxmodel.config import ModelConfig
+from jaxmodel.errors import InputError, suggestion
+from jaxmodel.files import PathLike
+from jaxmodel.formats.folders import detect_format
+from jaxmodel.formats.hub import locate
+from jaxmodel.formats.stored import StoredModel
+from jaxmodel.memory import host_memory, require_memory
+from parity.differences import explained, require_comparable
+from parity.judge import judge
+from parity.metrics import TOLERANCES
+from parity.recording import Recording
+from parity.report import Report
+from parity.taps import Candidate, tap_points
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    import jaxmodel
+    import torch_bridge
+
+AnyModel: TypeAlias = "PathLike | StoredModel | jaxmodel.Model | torch_bridge.Model"
+Against = Literal["torch", "transformers"]
+
+BATCH_SIZE = 2
+SEQ_LEN = 75  # More than a CPU's chunk, and a multiple of none.
+_TRACES_AT_ONCE = 12  # Both sides' runs, and float64 copies for the errors.
+
+
+def _is_a(model: object, module: str) -> bool:
+    """Whether this is that module's `Model`, without importing its framework to find out."""
+    return module in sys.modules and isinstance(model, sys.modules[module].Model)
+
+
+def open_any(model: Any, *, runs: bool = True) -> StoredModel:
+    """The config and weights of any model. `runs` allows run folders, which need JAX."""
+    if isinstance(model, StoredModel):
+        return model
+    if _is_a(model, "torch_bridge.model"):
+        return model.to_stored()
+    if _is_a(model, "jaxmodel.model"):
+        from jaxmodel.model.weights import to_stored
+
+        return to_stored(model)
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"expected a folder, a hub id or a model, not a {type(model).__name__}")
+    if not runs:
+        return formats.open_model(model)
+    from jaxmodel.checkpoint.models import open_source
+
+    return open_source(model)
+
+
+def _hugging_face_folder(model: object) -> Path | None:
+    if not isinstance(model, str | os.PathLike):
+        return None
+    folder = locate(model, ["config.json"])
+    return folder if (folder / "config.json").exists() and detect_format(folder) == "hf" else None
+
+
+def _dtype(asked: str | None, model: object, default: str) -> str:
+    """The type asked for, else a live model's own, else the default."""
+    name = str(asked or getattr(model, "dtype", default)).removeprefix("torch.")
+    if name not in TOLERANCES:
+        raise InputError(f"dtype cannot be {name!r}; {suggestion(name, TOLERANCES)}")
+    return name
+
+
+def _require_fit(config: ModelConfig, batch_size: int, length: int) -> None:
+    if batch_size < 1 or not 2 <= length <= (config.max_length or math.inf):
+        most = f" and at most the model's {config.max_length}" if config.max_length else ""
+        raise InputError(f"the input needs rows of at least 2 tokens{most}, not {length}")
+    width = config.vocab_size + config.hidden_size * len(list(tap_points(config)))
+    size = 4 * _TRACES_AT_ONCE * batch_size * length * width
+    require_memory(size, host_memory(), "the taps", "use fewer tokens")
+
+
+def random_tokens(
+    config: ModelConfig, *, batch_size: int = BATCH_SIZE, seq_len: int | None = None, seed: int = 0
+) -> np.ndarray:
+    length = seq_len or min(SEQ_LEN, config.max_length or SEQ_LEN)
+    _require_fit(config, batch_size, length)
+    return np.random.default_rng(seed).integers(config.vocab_size, size=(batch_size, length))
+
+
+def _checked_tokens(tokens: ArrayLike | None, config: ModelConfig) -> np.ndarray:
+    try:
+        array = random_tokens(config) if tokens is None else np.asarray(tokens)
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError("the rows of tokens must be equally long") from None
+    if array.ndim != 2 or array.dtype.kind not in "iu":
+        raise InputError(f"tokens must be integers (batch, seq), not {array.dtype} {array.shape}")
+    _require_fit(config, *array.shape)
+    if not (array.min() >= 0 and array.max() < config.vocab_size):
+        raise InputError(f"token ids must be from 0 to {config.vocab_size - 1} for this model")
+    return array.astype(np.int32)
+
+
+def record(
+    model: AnyModel,
+    *,
+    tokens: ArrayLike | None = None,
+    dtype: str | None = None,
+    mesh: "Mesh | None" = None,
+    grads: bool = False,
+    rope_length: int | None = None,
+) -> Recording:
+    """Run the JAX side. This needs no PyTorch.
+
+    Args:
+        model: A run folder, a model folder, a hub id, a `StoredModel` or a live model.
+        tokens: (batch, seq) ids; seeded random ones by default.
+        dtype: Like `mesh`, that of a live model by default. Otherwise float32.
+        grads: Also record the gradients of the next-token loss.
+        rope_length: Replaces the config's field of that name, here and in the replay.
+    """
+    stored = open_any(model).with_rope_length(rope_length)
+    tokens, dtype = _checked_tokens(tokens, stored.config), _dtype(dtype, model, "float32")
+    from parity.sides.reference import record_runs
+
+    mesh = mesh or getattr(model, "mesh", None)
+    return record_runs(stored, tokens, dtype=dtype, mesh=mesh, grads=grads)
+
+
+def require_bridge_for_gradients(against: str, *, grads: bool) -> None:
+    if grads and against != "torch":
+        raise InputError("gradients are compared with the bridge only; drop --grads or --against")
+
+
+def _require_options(against: str, device: str, tolerance: float | None, grads: bool) -> None:
+    from torch_bridge.device import choose_device
+
+    if against not in ("torch", "transformers"):
+        raise InputError(f"against must be 'torch' or 'transformers', not {against!r}")
+    require_bridge_for_gradients(against, grads=grads)
+    if tolerance is not None and not 0 < tolerance < math.inf:
+        raise InputError(f"the tolerance must be above 0 and finite, not {tolerance}")
+    choose_device(device)
+
+
+def _candidate(model: Any, stored: StoredModel, against: str, device: str, dtype: str) -> Candidate:
+    from torch_bridge.device import choose_device
+
+    chosen = choose_device(device).device
+    if against == "transformers":
+        from parity.sides.hugging_face import Transformers
+
+        return Transformers(stored, _hugging_face_folder(model), device=chosen, dtype=dtype)
+    from parity.sides.bridge import Bridge
+    from torch_bridge.model import Model
+
+    if not isinstance(model, Model):
+        return Bridge(Model.from_stored(stored, device=chosen, dtype=dtype))
+    if dtype != _dtype(None, model, dtype) or device not in ("auto", str(model.device)):
+        raise InputError("a live torch_bridge model runs as it is; leave out dtype and device")
+    return Bridge(model)
+
+
+def _judge(
+    recording: Recording,
+    candidate: Candidate,
+    stored: StoredModel,
+    dtype: str,
+    tolerance: float | None,
+) -> Report:
+    from parity.sides.bridge import Bridge
+
+    gradients = {}
+    if recording.gradients and isinstance(candidate, Bridge):
+        gradients = candidate.gradients(recording.tokens)
+    coarser = max(dtype, recording.dtype, key=TOLERANCES.__getitem__)
+    tolerance = tolerance or TOLERANCES[coarser]
+    return judge(recording, candidate, stored, gradients, dtype=coarser, tolerance=tolerance)
+
+
+def replay(
+    recording: Recording | PathLike,
+    model: AnyModel,
+    *,
+    against: Against = "torch",
+    device: str = "auto",
+    dtype: str | None = None,
+    tolerance: float | None = None,
+) -> Report:
+    """Run the PyTorch side on a recording's input, and compare. This needs no JAX.
+
+    Args:
+        model: As for `record`, but no run folder. A live `torch_bridge.Model` runs as it is.
+        dtype: The recording's by default. The tolerance follows the coarser of the two.
+        tolerance: For one layer alone, in place of the type's.
+    """
+    if not isinstance(recording, Recording):
+        recording = Recording.load(recording)
+    stored = open_any(model, runs=False)
+    require_comparable(recording.config, stored.config)
+    _require_options(against, device, tolerance, bool(recording.gradients))
+    if not _is_a(model, "torch_bridge.model"):
+        stored = stored.with_rope_length(recording.config.rope_length)
+    dtype = _dtype(dtype, model, recording.dtype)
+    candidate = _candidate(model, stored, against, device, dtype)
+    return _judge(recording, candidate, stored, dtype, tolerance)
+
+
+def compare(
+    model: AnyModel,
+    other: "AnyModel | None" = None,
+    *,
+    against: Against = "torch",
+    tokens: ArrayLike | None = None,
+    dtype: str | None = None,
+    device: str = "auto",
+    mesh: "Mesh | None" = None,
+    grads: bool = False,
+    rope_length: int | None = None,
+    tolerance: float | None = None,
+) -> Report:
+    """Run `model` in JAX and `other` (by default the same) in PyTorch: `record`, then `replay`.
+
+    Against transformers, which chooses longrope's factors and the dynamic base by the input's
+    length, `rope_length` is that length by default.
+    """
+    ours = open_any(model)
+    other, theirs = (model, ours) if other is None else (other, open_any(other))
+    require_comparable(ours.config, theirs.config)
+    tokens = _checked_tokens(tokens, ours.config)
+    _require_options(against, device, tolerance, grads)
+    if against == "transformers":
+        rope_length = rope_length or tokens.shape[1]
+    if not _is_a(other, "torch_bridge.model"):
+        theirs = theirs.with_rope_length(rope_length)
+    our_dtype = _dtype(dtype, model, "float32")
+    their_dtype = _dtype(dtype, other, our_dtype)
+
+    # The candidate loads first, so that its problems come before any compilation.
+    candidate = _candidate(other, theirs, against, device, their_dtype)
+    mesh = mesh or getattr(model, "mesh", None)
+    recording = record(
+        ours, tokens=tokens, dtype=our_dtype, mesh=mesh, grads=grads, rope_length=rope_length
+    )
+    report = _judge(recording, candidate, theirs, their_dtype, tolerance)
+    weights = [explained(weight, ours, theirs) for weight in report.weights]
+    return dataclasses.replace(report, weights=weights)
+
+
+def assert_close(model: AnyModel, other: "AnyModel | None" = None, **options: Any) -> Report:
+    """`compare`, raising an `AssertionError` that names the first fault and holds the table."""
+    __tracebackhide__ = True  # pytest shows the caller's line.
+    report = compare(model, other, **options)
+    if not report.passed:
+        raise AssertionError(f"{report.verdict}\n\n{report}")
+    return report

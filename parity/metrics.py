@@ -1,0 +1,112 @@
+"""How far apart two results are, and how far apart rounding may put them."""
+
+import dataclasses
+import math
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxmodel.config import RouterConfig
+
+TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 6e-2}
+"""For one layer alone. The 16-bit ones are eight times the spacing of numbers near 1."""
+
+
+def accumulated(tolerance: float, depth: int) -> float:
+    """Rounding errors of different layers are unrelated, so they add up like a random walk."""
+    return tolerance * math.sqrt(depth + 1)
+
+
+def error(
+    got: Float[np.ndarray, "batch seq width"],
+    want: Float[np.ndarray, "batch seq width"],
+    judged: Bool[np.ndarray, "batch seq"],
+) -> float | None:
+    """The worst judged token's distance, relative to its own size or the median one if larger.
+
+    Each token has its own scale because trained models have a few with huge activations, which
+    would hide the errors of all others. A value that is not finite is an infinite error.
+    """
+    if not (np.isfinite(got).all() and np.isfinite(want).all()):
+        return math.inf
+    if not judged.any():
+        return None
+    want = want.astype(np.float64)
+    sizes, distances = np.linalg.norm(want, axis=-1), np.linalg.norm(got - want, axis=-1)
+    return float(ratio(distances, np.maximum(sizes, np.median(sizes)))[judged].max())
+
+
+def ratio(distance: np.ndarray | float, size: np.ndarray | float) -> np.ndarray:
+    """`distance / size`, where no distance is 0 at any size, and NaN is infinite."""
+    with np.errstate(all="ignore"):
+        value = np.where(distance == 0, 0.0, np.divide(distance, size))
+    return np.where(np.isnan(value), np.inf, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Logits:
+    """Over all tokens: how often the best token agrees, and KL(JAX || candidate) in nats."""
+
+    top1_agreement: float
+    mean_kl: float
+    max_kl: float
+
+
+def compare_logits(
+    got: Float[np.ndarray, "batch seq vocab"], want: Float[np.ndarray, "batch seq vocab"]
+) -> Logits:
+    def log_softmax(logits: np.ndarray) -> np.ndarray:
+        shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+    with np.errstate(all="ignore"):
+        p, q = log_softmax(want), log_softmax(got)
+        kl = (np.exp(p) * (p - q)).sum(-1)
+    kl = np.where(np.isnan(kl), np.inf, np.maximum(kl, 0))
+    agreement = (got.argmax(-1) == want.argmax(-1)).mean()
+    return Logits(float(agreement), float(kl.mean()), float(kl.max()))
+
+
+def compare_choices(
+    got: Int[np.ndarray, "batch seq k"],
+    want: Int[np.ndarray, "batch seq k"],
+    scores: Float[np.ndarray, "batch seq experts"],
+    other_scores: Float[np.ndarray, "batch seq experts"] | None,
+    router: RouterConfig,
+    tolerance: float,
+) -> tuple[Bool[np.ndarray, "batch seq"], Bool[np.ndarray, "batch seq"]]:
+    """The tokens whose sets of experts differ by a near-tie, and those that differ by a fault.
+
+    A near-tie is a choice that would be right if the `scores` behind `want` moved by `tolerance`
+    of their spread. `other_scores` fill in the groups of experts that those left closed.
+    """
+    differs = (np.sort(got, -1) != np.sort(want, -1)).any(-1)
+    ties = np.zeros_like(differs)
+    for token in zip(*np.nonzero(differs), strict=True):
+        own = scores[token].astype(np.float64)
+        if other_scores is not None:
+            own = np.where(np.isneginf(own), other_scores[token], own)
+        ties[token] = _is_near_tie(got[token], own, router, tolerance)
+    return ties, differs & ~ties
+
+
+def _is_near_tie(
+    chosen: np.ndarray, scores: np.ndarray, router: RouterConfig, tolerance: float
+) -> bool:
+    if len(set(chosen.tolist()) & set(range(len(scores)))) < len(chosen):
+        return False
+    if not np.isfinite(scores[chosen]).all():
+        return False
+    slack = tolerance * np.ptp(scores[np.isfinite(scores)])
+    if router.groups and router.top_groups:
+        groups = scores.reshape(router.groups, -1)
+        counted = router.top_k // router.top_groups
+        worth = np.sort(groups, -1)[:, -counted:].sum(-1)
+        used = np.isin(np.arange(router.groups), chosen // groups.shape[1])
+        if used.sum() > router.top_groups:
+            return False
+        if worth[used].min() < np.sort(worth)[-router.top_groups] - counted * slack:
+            return False
+        # Open groups in which nothing was chosen leave no trace, so only the used ones compete.
+        scores = np.where(used[:, None], groups, -np.inf).ravel()
+    return bool(scores[chosen].min() >= np.delete(scores, chosen).max(initial=-np.inf) - slack)

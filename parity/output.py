@@ -1,0 +1,40 @@
+"""Writing a recording or a page: whole or not at all, and never over someone else's file."""
+
+import contextlib
+import os
+import uuid
+
+from jaxmodel.errors import InputError
+from jaxmodel.files import PathLike, local_path
+
+
+def require_writable(path: PathLike, mark: bytes) -> None:
+    """Refuse a path that cannot be written, or a file that lacks `mark` near its start."""
+    target = local_path(path)
+    try:
+        if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+            raise InputError(f"cannot write {path}: {target.parent} is no folder that is writable")
+        if not target.exists():
+            return
+        if target.is_file():
+            with target.open("rb") as file:
+                head = file.read(512)
+            if not head or mark in head:
+                return
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    raise InputError(f"{path} exists and is no earlier output of this kind; name another file")
+
+
+def write_file(path: PathLike, content: bytes, mark: bytes) -> None:
+    require_writable(path, mark)
+    target = local_path(path).resolve()
+    scratch = target.with_name(f".{uuid.uuid4().hex[:8]}.partial")
+    try:
+        scratch.write_bytes(content)
+        scratch.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()

@@ -1,0 +1,102 @@
+"""All that JAX computed for one input, in a file that another machine can check against."""
+
+import dataclasses
+import json
+import zlib
+from typing import Any, Self
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.config.training import require_version
+from jaxmodel.errors import InputError
+from jaxmodel.files import PathLike, local_path
+from parity.output import write_file
+from parity.taps import Trace
+
+VERSION = 1
+_KEY = "jaxmodel-parity recording"
+MARK = f'"{_KEY}":'.encode()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recording:
+    """The JAX side of a comparison. On disk it is a safetensors file.
+
+    Attributes:
+        description: The version, device and type of the runs.
+        runs: "full" is the plain pass. "decoding" went through the cache, and "associative" and
+            "sequential" used that scan.
+        weights: A sketch of each weight.
+        gradients: A sketch of each weight's gradient, if those were asked for.
+    """
+
+    config: ModelConfig = dataclasses.field(repr=False)
+    dtype: str
+    description: str
+    tokens: np.ndarray = dataclasses.field(repr=False)
+    runs: dict[str, Trace] = dataclasses.field(repr=False)
+    weights: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    gradients: dict[str, np.ndarray] = dataclasses.field(repr=False)
+
+    def save(self, path: PathLike) -> None:
+        """Write one file. Only an earlier recording is replaced."""
+        groups = self.runs | {"weights": self.weights, "gradients": self.gradients}
+        arrays = {"input/tokens": np.ascontiguousarray(self.tokens)} | {
+            f"{group}/{name}": np.ascontiguousarray(array)
+            for group, members in groups.items()
+            for name, array in members.items()
+        }
+        header: dict[str, Any] = {
+            "version": VERSION,
+            "config": self.config.to_dict(),
+            "dtype": self.dtype,
+            "description": self.description,
+            "runs": list(self.runs),
+        }
+        header["checksum"] = _checksum(header, arrays)
+        write_file(path, safetensors.numpy.save(arrays, {_KEY: json.dumps(header)}), MARK)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read what `save` wrote. Damage is an error, so that it cannot pass for a mismatch."""
+        if not local_path(path).is_file():
+            raise InputError(f"there is no file {str(path)!r}; make one with --record")
+        damaged = InputError(f"{path} is damaged or is no parity recording; record it again")
+        try:
+            with safetensors.safe_open(local_path(path), "numpy") as file:
+                header = json.loads(file.metadata()[_KEY])
+                require_version(path, header["version"], VERSION)
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if header.pop("checksum") != _checksum(header, arrays):
+                raise damaged
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError):
+            raise damaged from None
+
+        def group(name: str) -> dict[str, np.ndarray]:
+            members = ((key.partition("/"), array) for key, array in arrays.items())
+            return {key[2]: array for key, array in members if key[0] == name}
+
+        return cls(
+            ModelConfig.from_dict(header["config"]),
+            header["dtype"],
+            header["description"],
+            arrays["input/tokens"],
+            {name: group(name) for name in header["runs"]},
+            group("weights"),
+            group("gradients"),
+        )
+
+
+def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
+    checksum = zlib.crc32(json.dumps(header, sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(array.data, checksum)
+    return checksum

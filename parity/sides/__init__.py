@@ -1,0 +1,1 @@
+"""One module for each implementation. Only these import a framework."""

@@ -1,0 +1,136 @@
+"""transformers as the candidate: its own modules, tapped by hooks under our names."""
+
+import contextlib
+import functools
+import inspect
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.errors import InputError, import_extra
+from jaxmodel.formats.folders import write_model
+from jaxmodel.formats.stored import StoredModel
+from parity.sides.bridge import to_trace
+from parity.taps import Trace, joined, pieces, residual_before
+
+# One decoder layer there is two here, where it has a second norm.
+_SECOND_NORMS = ("post_attention_layernorm", "pre_ff_layernorm")
+_FINAL_NORMS = ("norm", "norm_f", "final_layernorm")
+_FEED_FORWARDS = ("mlp", "feed_forward", "block_sparse_moe", "shared_mlp")
+# The kinds that a child of a decoder layer may be, and the layer's own factor on its output.
+_BRANCHES = {
+    "mixer": (("mamba2", "mamba1", "attention", "mlp", "moe"), ""),
+    "mamba": (("mamba2", "mamba1"), "ssm_out_multiplier"),
+    "self_attn": (("attention",), "attn_out_multiplier"),
+} | dict.fromkeys(_FEED_FORWARDS, (("mlp", "moe"), ""))
+_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")  # By release and by family.
+
+
+def _children(module: nn.Module, names: tuple[str, ...]) -> list[nn.Module]:
+    return [child for name, child in module.named_children() if name in names]
+
+
+class Transformers:
+    """A `Candidate`. Without a Hugging Face `folder`, it runs an export of the model."""
+
+    name = "transformers"
+
+    def __init__(
+        self, stored: StoredModel, folder: Path | None, *, device: torch.device, dtype: str
+    ) -> None:
+        library = import_extra("transformers", "dev", "--against transformers")
+        self._description = f"transformers {library.__version__} on {device}, {dtype}"
+        with contextlib.ExitStack() as stack:
+            if folder is None:
+                scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+                folder = Path(stack.enter_context(scratch)) / "model"
+                write_model(stored, folder, format="hf")
+                self._description += ", exported"
+            self._model = library.AutoModelForCausalLM.from_pretrained(
+                folder, dtype=getattr(torch, dtype), trust_remote_code=False
+            )
+        self._model.to(device).eval()
+        self._config, self._device = stored.config, device
+        self._taps: dict[str, Tensor] = {}
+        self._inputs: dict[str, Tensor] = {}
+        self._attach(stored.config)
+
+    def describe(self) -> str:
+        return self._description
+
+    def _attach(self, config: ModelConfig) -> None:
+        base = self._model.base_model
+        starts = [
+            (layer, start)
+            for layer in base.layers
+            for start in (layer, *_children(layer, _SECOND_NORMS))
+        ]
+        if len(starts) != len(config.stack):
+            raise InputError(
+                f"the {len(starts)} residual steps of transformers' {type(base).__name__} do not "
+                f"match the {len(config.stack)} layers here; compare with --against torch"
+            )
+        (final_norm,) = _children(base, _FINAL_NORMS)
+        for index, start in enumerate([*(start for _, start in starts), final_norm]):
+            hook = functools.partial(self._on_residual, residual_before(index))
+            start.register_forward_pre_hook(hook, with_kwargs=True)
+        final_norm.register_forward_hook(lambda _, __, y: self._exchange("final_norm", y))
+        for index, (layer, _) in enumerate(starts):
+            for name, child, scale in self._branches(layer, index):
+                child.register_forward_hook(functools.partial(self._on_branch, name, scale))
+                for part in child.modules():
+                    if type(part).__name__.endswith("Router"):
+                        part.register_forward_hook(functools.partial(self._on_router, name))
+
+    def _branches(self, layer: nn.Module, index: int) -> Iterator[tuple[str, nn.Module, float]]:
+        for branch in self._config.stack[index].branches:
+            for name, child in layer.named_children():
+                kinds, factor = _BRANCHES.get(name, ((), ""))
+                if branch.kind in kinds:
+                    scale = getattr(layer, "residual_multiplier", 1.0) * getattr(layer, factor, 1.0)
+                    yield f"layers.{index}.{branch.kind}", child, scale
+
+    def _exchange(self, name: str, x: Tensor) -> None:
+        """Keep `x`, and overwrite it in place: its layer also holds it as the residual."""
+        self._taps[name] = x.clone()
+        if name in self._inputs:
+            x.copy_(self._inputs[name])
+
+    def _on_residual(self, name: str, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        self._exchange(name, args[0] if args else kwargs["hidden_states"])
+
+    def _on_branch(self, name: str, scale: float, _: nn.Module, args: tuple, output: Any) -> None:
+        y = (output[0] if isinstance(output, tuple) else output).float() * scale
+        self._taps[name] = self._taps[name] + y if name in self._taps else y  # A shared MLP adds.
+
+    def _on_router(self, name: str, router: nn.Module, args: tuple, output: Any) -> None:
+        if not isinstance(output, tuple):
+            return
+        shape = (*self._taps["embedding"].shape[:2], -1)
+        chosen = next(part for part in output if not part.is_floating_point())
+        self._taps[f"{name}.experts"] = chosen.reshape(shape)
+        if (bias := getattr(router, "e_score_correction_bias", None)) is not None:
+            self._taps[f"{name}.scores"] = (output[0].sigmoid() + bias).reshape(shape)
+
+    @torch.no_grad()
+    def run(
+        self, tokens: np.ndarray, *, inputs: Trace | None = None, cached: bool = False
+    ) -> Trace:
+        accepted = inspect.signature(self._model.forward).parameters
+        keyword = next(name for name in _CACHE_ARGUMENTS if name in accepted)
+        names = [*map(residual_before, range(len(self._config.stack) + 1)), "final_norm"]
+        cache, traces = None, []
+        for piece in pieces(tokens.shape[1], cached=cached):
+            self._taps = {}
+            self._inputs = {n: torch.tensor(inputs[n][:, piece]) for n in names} if inputs else {}
+            ids = torch.tensor(tokens[:, piece]).to(self._device, torch.long)
+            out = self._model(ids, use_cache=cached, **{keyword: cache})
+            cache = out.get(keyword)
+            traces.append(to_trace(self._taps | {"logits": out.logits}))
+        return joined(traces)

@@ -1,0 +1,37 @@
+"""Weights and gradients in a few numbers each, so that a recording need not hold the model."""
+
+import numpy as np
+
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.console import track
+from jaxmodel.formats.stored import StoredModel
+
+# Primes, so that the columns line up with no axis of a weight.
+WEIGHT_WIDTH, GRADIENT_WIDTH = 31, 251
+_ROWS_AT_ONCE = 1 << 13
+
+
+def sketch(array: np.ndarray, width: int) -> np.ndarray:
+    """`width` random sums, to one of which every element adds.
+
+    The map is linear and roughly keeps lengths, so the distance between two sketches estimates
+    that between their arrays. A small array is its own sketch. Stored recordings depend on the
+    factors, which is why they come from NumPy's frozen generator.
+    """
+    flat = np.ravel(array)
+    if flat.size <= width:
+        return flat.astype(np.float64)
+    random, total = np.random.RandomState(0), np.zeros(width)
+    for start in range(0, flat.size, _ROWS_AT_ONCE * width):
+        part = flat[start : start + _ROWS_AT_ONCE * width].astype(np.float64)
+        rows = np.pad(part, (0, -part.size % width)).reshape(-1, width)
+        # Never near 0, and never equal, so that no change is lost and no two cancel.
+        factors = random.uniform(-1, 1, len(rows))
+        with np.errstate(invalid="ignore"):
+            total += (factors + np.copysign(0.5, factors)) @ rows
+    return total
+
+
+def weight_sketches(stored: StoredModel) -> dict[str, np.ndarray]:
+    names = list(weight_specs(stored.config))
+    return {name: sketch(stored.read(name), WEIGHT_WIDTH) for name in track(names, "weights")}

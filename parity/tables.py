@@ -1,0 +1,119 @@
+"""A report as tables, which the terminal and the page both show."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from parity.report import ALONE, Report, Weight, layer_of
+
+_LINES_IN_TERMINAL = 12
+
+
+class Cell(NamedTuple):
+    text: str
+    fails: bool = False
+
+
+class Table(NamedTuple):
+    """`brief` tables may be cut short in a terminal. `text_columns` are not numbers."""
+
+    title: str
+    header: Sequence[str]
+    rows: list[list[Cell]]
+    text_columns: Sequence[int] = (0,)
+    brief: bool = False
+
+
+def _error(value: float | None, fails: bool = False) -> Cell:
+    return Cell("tie" if value is None else f"{value:.1e}" if value else "0", fails)
+
+
+def _points(report: Report) -> Table:
+    checks = list(dict.fromkeys(check for point in report.points for check in point.errors))
+    checks.sort(key=lambda check: check not in ALONE)
+    rows = [
+        [
+            Cell(point.name),
+            *(
+                _error(point.errors[check], point.fails(check))
+                if check in point.errors
+                else Cell("")
+                for check in checks
+            ),
+        ]
+        for point in report.points
+    ]
+    return Table("Relative error at each tap point", ["tap point", *checks], rows)
+
+
+def _worst_in_each_layer(gradients: Sequence[Weight]) -> list[Weight]:
+    groups: dict[object, list[Weight]] = {}
+    for gradient in gradients:
+        layer = layer_of(gradient.name)
+        groups.setdefault(gradient.name if layer is None else layer, []).append(gradient)
+    return [max(group, key=lambda gradient: gradient.error or 0) for group in groups.values()]
+
+
+def tables(report: Report) -> Iterator[Table]:
+    yield _points(report)
+    if report.experts:
+        rows = [
+            [
+                Cell(r.name),
+                Cell(str(r.tokens)),
+                Cell(str(r.near_ties)),
+                Cell(str(r.faults), r.faults > 0),
+            ]
+            for r in report.experts
+        ]
+        header = ["router", "tokens", "near-ties", "faults"]
+        yield Table("Other experts chosen on identical input", header, rows)
+    if report.gradients:
+        worst = _worst_in_each_layer(report.gradients)
+        rows = [[Cell(g.name), _error(g.error, g.fails), _error(g.tolerance)] for g in worst]
+        yield Table("The worst gradient of each layer", ["weight", "error", "tolerance"], rows)
+    if report.weights:
+        failing_first = sorted(report.weights, key=lambda weight: not weight.fails)
+        rows = [[Cell(w.name), _error(w.error, w.fails), Cell(w.detail)] for w in failing_first]
+        yield Table("Weights that differ", ["weight", "error", ""], rows, (0, 2), brief=True)
+    if report.settings:
+        rows = [[Cell(str(x)) for x in (s.name, s.reference, s.candidate)] for s in report.settings]
+        header = ["setting", "JAX", "PyTorch"]
+        yield Table("Settings that differ", header, rows, (0, 1, 2), brief=True)
+
+
+def facts(report: Report) -> dict[str, str]:
+    """What ran, and the results that are single numbers."""
+    last, logits = report.points[-1], report.logits
+    return {
+        "Reference": report.reference,
+        "Candidate": report.candidate,
+        "Input": "{} x {} tokens".format(*report.shape),
+        "Tolerance": f"{last.tolerance:.1e} for a layer alone, growing to "
+        f"{last.accumulated_tolerance:.1e} accumulated",
+        "Logits": f"top-1 agreement {logits.top1_agreement:.1%}, "
+        f"KL mean {logits.mean_kl:.1e} and max {logits.max_kl:.1e} nats",
+        "Weights": f"{len(report.weights)} differ" if report.weights else "the same",
+    }
+
+
+def _table_text(table: Table) -> str:
+    shown = table.rows[:_LINES_IN_TERMINAL] if table.brief else table.rows
+    lines = [[Cell(title) for title in table.header], *shown]
+    widths = [max(len(cell.text) for cell in column) for column in zip(*lines, strict=True)]
+
+    def line(cells: Sequence[Cell]) -> str:
+        return " ".join(
+            (cell.text.ljust if column in table.text_columns else cell.text.rjust)(widths[column])
+            + ("!" if cell.fails else " ")
+            for column, cell in enumerate(cells)
+        ).rstrip()
+
+    more = len(table.rows) - len(shown)
+    tail = [f"... and {more} more; --json and --html list them all"] if more else []
+    return "\n".join([table.title, *map(line, lines), *tail])
+
+
+def render_text(report: Report) -> str:
+    """The tables, with `!` after each failure, and the verdict last."""
+    summary = "\n".join(f"{name + ':':<11}{value}" for name, value in facts(report).items())
+    return "\n\n".join([*map(_table_text, tables(report)), summary, *report.notes, report.verdict])

@@ -1,0 +1,48 @@
+"""The model that these tests share. Its recording is stored, so most of them compile nothing."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from jaxmodel import formats
+from parity import Recording
+
+STORED = Path(__file__).parents[1] / "data" / "stored"
+MODEL, RECORDING = STORED / "model-v1", STORED / "recording-v1.safetensors"
+
+
+@functools.cache
+def model():
+    """Layers: mamba2, attention, moe, mamba1+mlp, mamba2."""
+    return formats.open_model(MODEL)
+
+
+@functools.cache
+def recording(*, grads=False):
+    whole = Recording.load(RECORDING)
+    return whole if grads else dataclasses.replace(whole, gradients={})
+
+
+def with_weights(stored, changes):
+    """The model with `changes[name]` applied to those weights."""
+
+    def read(name):
+        return np.ascontiguousarray(changes.get(name, lambda weight: weight)(stored.read(name)))
+
+    return dataclasses.replace(stored, read=read)
+
+
+def with_branch(stored, index, **changes):
+    """The model with these settings changed in the first branch of one layer."""
+    layers = list(stored.config.stack)
+    first, *others = layers[index].branches
+    layers[index] = layers[index].replace(branches=[first.replace(**changes), *others])
+    return dataclasses.replace(stored, config=stored.config.replace(layers=layers))
+
+
+def nudged(weight):
+    weight = weight.copy()
+    weight.flat[3] += 0.25
+    return weight
