@@ -73,5 +73,5 @@ def openings(segment_ids: Int[Array, "batch seq"] | None) -> Bool[Array, "batch 
 
 
 def gate(y: Float[Array, "..."], z: Float[Array, "..."] | None) -> Float[Array, "..."]:
-    """`y * silu(z)`, in the type of `y`."""
-    return y if z is None else y * jax.nn.silu(z.astype(y.dtype))
+    """`y * silu(z)`, computed in float32 and returned in the type of `y`."""
+    return y if z is None else (y * jax.nn.silu(z.astype(jnp.float32))).astype(y.dtype)

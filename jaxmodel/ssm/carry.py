@@ -1,16 +1,15 @@
 """Carrying a state along a sequence: over chunks on one device, and over `cp` between devices."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxmodel.sharding import partition
-
-Tree = TypeVar("Tree")
 
 
 class Span(NamedTuple):
@@ -27,14 +26,16 @@ class Span(NamedTuple):
         return Span(self.decay * later.decay, later.apply(self.added))
 
 
-def states_after(spans: Span, state: Float[Array, "*state"]) -> Float[Array, "runs *state"]:
+def states_after(spans: Span, state: Array, reverse: bool = False) -> Array:
     """The state after each of the consecutive runs on the first axis."""
-    return jax.lax.associative_scan(Span.then, spans).apply(state)
+    return jax.lax.associative_scan(Span.then, spans, reverse).apply(state)
 
 
-def states_around(spans: Span, state: Float[Array, "*state"]) -> tuple[Array, Array]:
-    """The state that enters each run, and the one that leaves the last."""
-    after = states_after(spans, state)
+def states_around(spans: Span, state: Array, reverse: bool = False) -> tuple[Array, Array]:
+    """The state that enters each run, and the one that leaves them all."""
+    after = states_after(spans, state, reverse)
+    if reverse:
+        return jnp.concatenate([after[1:], state[None]]), after[0]
     return jnp.concatenate([state[None], after[:-1]]), after[-1]
 
 
@@ -51,26 +52,16 @@ def cuts(mesh: Mesh | None, **sizes: int) -> PartitionSpec:
     return partition(mesh, tuple(sizes), tuple(sizes.values()))
 
 
+def shard_count(mesh: Mesh | None, cut: str | tuple[str, ...] | None) -> int:
+    """Into how many parts one entry of `cuts` divides its axis."""
+    if mesh is None or cut is None:
+        return 1
+    return math.prod(mesh.shape[axis] for axis in ((cut,) if isinstance(cut, str) else cut))
+
+
 def on_shards(body: Callable, mesh: Mesh | None, inputs: tuple, outputs: tuple) -> Callable:
     """Run `body` on each device's part of its arguments."""
     if mesh is None or mesh.size == 1:
         return body
     # The check of varying axes rejects Pallas kernels and loops whose carry starts replicated.
     return jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-
-
-def to_chunks(tree: Tree, size: int) -> Tree:
-    """Arrays of (batch, seq, ...) as (chunks, batch, size, ...), filled up with zeros."""
-
-    def cut(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size), *[(0, 0)] * (x.ndim - 2)])
-        return x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)
-
-    return jax.tree.map(cut, tree)
-
-
-def from_chunks(tree: Tree, length: int) -> Tree:
-    """The inverse of `to_chunks`."""
-    return jax.tree.map(
-        lambda x: x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length], tree
-    )

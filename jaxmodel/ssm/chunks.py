@@ -1,7 +1,10 @@
-"""The Mamba2 recurrence as matmuls over chunks, and token by token.
+"""One chunk of the Mamba2 recurrence as matmuls, forward and backward.
 
-Letters: b batch, t and s tokens (reader and writer), g groups, r heads of a group, p head width,
-n state width. A token with a step of zero changes nothing, so zeros are valid padding.
+Letters: b batch, t and s tokens (t reads what s wrote), h heads, g groups, r heads of a group,
+p head width, n state width.
+
+The layouts keep `p` last throughout, so that no large array has its last axis transposed. Sums
+are written as matmuls, which XLA's CPU backend runs several times faster than reductions.
 """
 
 from typing import NamedTuple
@@ -10,86 +13,168 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxmodel.layers.linear import einsum
-from jaxmodel.ssm.carry import Span, from_chunks, states_around, to_chunks
+from jaxmodel.layers.linear import einsum, precision
+from jaxmodel.ssm.carry import Span
 
-State = Float[Array, "b g r p n"]
-Output = Float[Array, "b t g r p"]
+State = Float[Array, "b g n r p"]
+Output = Float[Array, "b t h p"]
+Skip = Float[Array, "h p"]
 
 
 class Tokens(NamedTuple):
-    """The scan's inputs. `step` and `log_decay` are float32, and the rest have one type."""
+    """The scan's inputs. Zeros are valid padding, since a step of zero changes nothing.
 
-    x: Float[Array, "b t g r p"]
-    step: Float[Array, "b t g r"]
-    log_decay: Float[Array, "b t g r"]
+    `step` and `log_decay` are float32. `x`, `B` and `C` have the type that matmuls run in.
+    """
+
+    x: Float[Array, "b t h p"]
+    step: Float[Array, "b t h"]
+    log_decay: Float[Array, "b t h"]
     B: Float[Array, "b t g n"]
     C: Float[Array, "b t g n"]
     opens: Bool[Array, "b t"] | None
 
 
-def advance(state: State, token: Tokens) -> tuple[State, Array]:
-    """One token, given without its `t` axis: the new state and the float32 output."""
-    x, B, C = (part.astype(jnp.float32) for part in (token.x, token.B, token.C))
-    decay = jnp.exp(token.log_decay)
-    if token.opens is not None:
-        decay = jnp.where(token.opens[:, None, None], 0, decay)
-    written = (token.step[..., None] * x)[..., None] * B[:, :, None, None]
-    state = decay[..., None, None] * state + written
-    return state, (state * C[:, :, None, None]).sum(-1)
+class Decays(NamedTuple):
+    """The decays inside a chunk. None reaches from one document into another."""
 
+    total: Float[Array, "b h t"]  # The running sum of the log decay.
+    documents: Array | None  # How many have opened, up to each token.
+    head: Float[Array, "b t h"]  # From the entering state to each token.
+    tail: Float[Array, "b t h"]  # From each token to the leaving state.
 
-def reference(tokens: Tokens, state: State, chunk_size: int) -> tuple[Output, State]:
-    """The definition."""
-    state, y = jax.lax.scan(advance, state, jax.tree.map(lambda x: x.swapaxes(0, 1), tokens))
-    return y.swapaxes(0, 1), state
+    @classmethod
+    def of(cls, chunk: Tokens) -> "Decays":
+        earlier = jnp.tri(chunk.x.shape[1])
+        total = einsum("bhs,ts->bht", chunk.log_decay.mT, earlier)
+        head, tail = jnp.exp(total).mT, jnp.exp(total[..., -1:] - total).mT
+        if chunk.opens is None:
+            return cls(total, None, head, tail)
+        documents = einsum("bs,ts->bt", chunk.opens.astype(jnp.float32), earlier)
+        first, last = documents == 0, documents == documents[:, -1:]
+        return cls(total, documents, head * first[..., None], tail * last[..., None])
+
+    def pairs(self, groups: int, *, writer_first: bool) -> Float[Array, "b g r _ _"]:
+        """The decay from each writer to each reader, as (t, s) or (s, t)."""
+
+        def gaps(x: Array) -> Array:
+            rows, columns = x[..., :, None], x[..., None, :]
+            return columns - rows if writer_first else rows - columns
+
+        sees = gaps(jnp.arange(self.total.shape[-1])) >= 0
+        if self.documents is not None:
+            sees = sees & (gaps(self.documents) == 0)[:, None, None]
+        total = self.total.reshape(len(self.total), groups, -1, self.total.shape[-1])
+        # Masked before `exp`, which would overflow where the writer comes after the reader.
+        return jnp.exp(jnp.where(sees, gaps(total), -jnp.inf))
 
 
 def span(chunk: Tokens) -> Span:
-    """What these tokens do to the state."""
-    later = _after(chunk.log_decay)
-    weight, decay = jnp.exp(later) * chunk.step, jnp.exp(chunk.log_decay.sum(1))
-    if chunk.opens is not None:
-        weight = jnp.where(_after(chunk.opens.astype(jnp.int32))[..., None, None], 0, weight)
-        decay = jnp.where(chunk.opens.any(1)[:, None, None], 0, decay)
-    x = (chunk.x * weight[..., None]).astype(chunk.x.dtype)
-    return Span(decay[..., None, None], einsum("bsgrp,bsgn->bgrpn", x, chunk.B, jnp.float32))
+    """What a chunk does to the state."""
+    decays = Decays.of(chunk)
+    return _span(decays, chunk.B, _weighted(chunk.x, decays.tail * chunk.step))
 
 
-def _after(x: Array) -> Array:
-    return jax.lax.cumsum(jnp.pad(x[:, 1:], [(0, 0), (0, 1), *[(0, 0)] * (x.ndim - 2)]), 1, True)
+def outputs(chunk: Tokens, D: Skip, state: State) -> Output:
+    """A chunk's output, given the state that enters it."""
+    decays, x = Decays.of(chunk), chunk.x
+    B, C = _by_group(chunk.B, chunk), _by_group(chunk.C, chunk)
+    mix = _inner(C, B)[:, :, None] * decays.pairs(B.shape[1], writer_first=False)
+    within = _from_heads(_matmul(mix.astype(x.dtype), _by_head(_weighted(x, chunk.step), chunk)))
+    return (within + _read(C, state) * decays.head[..., None] + D * x).astype(x.dtype)
 
 
-def outputs(chunk: Tokens, state: State) -> Output:
-    size = chunk.x.shape[1]
-    total = jnp.cumsum(chunk.log_decay, 1)
-    sees, carried = jnp.tri(size, dtype=bool), jnp.exp(total)
-    if chunk.opens is not None:
-        document = jnp.cumsum(chunk.opens, 1)
-        sees = sees & (document[:, :, None] == document[:, None])[:, None, None]
-        carried = jnp.where(document[..., None, None], 0, carried)
-    by_head = jnp.moveaxis(total, 1, -1)
-    decay = jnp.exp(jnp.where(sees, by_head[..., None] - by_head[..., None, :], -jnp.inf))
-    scores = einsum("btgn,bsgn->bgts", chunk.C, chunk.B, jnp.float32)
-    mix = scores[:, :, None] * decay * jnp.moveaxis(chunk.step, 1, -1)[..., None, :]
-    within = einsum("bgrts,bsgrp->btgrp", mix.astype(chunk.x.dtype), chunk.x, jnp.float32)
-    before = einsum("btgn,bgrpn->btgrp", chunk.C, state, jnp.float32)
-    return (within + before * carried[..., None]).astype(chunk.x.dtype)
+def backward_span(chunk: Tokens, dy: Output) -> Span:
+    """What a chunk does to the state's gradient, which travels from its end to its start."""
+    decays = Decays.of(chunk)
+    return _span(decays, chunk.C, _weighted(dy, decays.head))
 
 
-def associative(tokens: Tokens, state: State, chunk_size: int) -> tuple[Output, State]:
-    """All chunks at once, with their states combined in logarithmic depth."""
-    chunks = to_chunks(tokens, chunk_size)
-    entering, state = states_around(jax.vmap(span)(chunks), state)
-    return from_chunks(jax.vmap(outputs)(chunks, entering), tokens.x.shape[1]), state
+def gradients(
+    chunk: Tokens, D: Skip, state: State, dy: Output, dstate: State
+) -> tuple[Tokens, Float[Array, "b 1 h p"]]:
+    """The gradients of a chunk and of D, given its entering state and its leaving state's."""
+    decays, x, step = Decays.of(chunk), chunk.x, chunk.step
+    B, C = _by_group(chunk.B, chunk), _by_group(chunk.C, chunk)
+    pairs, scores = decays.pairs(B.shape[1], writer_first=True), _inner(B, C)[:, :, None]
+
+    # A token's write, `step * x`, reaches later tokens of the chunk and the leaving state.
+    within = _from_heads(_matmul((scores * pairs).astype(x.dtype), _by_head(dy, chunk)))
+    onward = _read(B, dstate)
+    dwrite = within + onward * decays.tail[..., None]
+    dx = dwrite * step[..., None] + D * dy
+
+    dmix = _inner(_by_head(_weighted(x, step), chunk), _by_head(dy, chunk)) * pairs
+    dscores = _sum(dmix.reshape(*dmix.shape[:3], -1), -2).reshape(scores[:, :, 0].shape)
+    dscores = dscores.astype(x.dtype)
+    written, read = _weighted(x, decays.tail * step), _weighted(dy, decays.head)
+    dB = _matmul(dscores, C) + _inner(_by_group(written, chunk), _flat(dstate))
+    dC = _matmul(dscores.mT, B) + _inner(_by_group(read, chunk), _flat(state))
+
+    # A token's decay scales every path that passes it. Paths start in the entering state or at
+    # a token, and end at a token or in the leaving state. Both sums over `paths` use the same
+    # float32 numbers, so those that start and end after a token cancel, even in bfloat16.
+    paths = (dmix * scores).reshape(len(x), -1, *dmix.shape[-2:])
+    ending = (_sum(paths, -2) - _sum(paths, -1)).mT + _sum(_read(C, state) * dy, -1) * decays.head
+    leaving = _sum(onward * x, -1) * decays.tail * step
+    through = _sum(_flat(state * dstate), -2).reshape(len(x), 1, *x.shape[2:]).sum(-1)
+    before = jnp.tri(x.shape[1], k=-1)
+    dlog_decay = (
+        einsum("bsh,ts->bth", ending, 1 - before)
+        + einsum("bsh,ts->bth", leaving, before)
+        + through * decays.head[:, -1:]
+    )
+    dD = _sum((dy.astype(jnp.float32) * x).reshape(*x.shape[:2], -1), -2)
+    dx, dB, dC = (d.astype(x.dtype) for d in (dx, dB.swapaxes(1, 2), dC.swapaxes(1, 2)))
+    return Tokens(dx, _sum(dwrite * x, -1), dlog_decay, dB, dC, None), dD.reshape(-1, 1, *D.shape)
 
 
-def sequential(tokens: Tokens, state: State, chunk_size: int) -> tuple[Output, State]:
-    """One chunk at a time."""
+def _span(decays: Decays, keys: Float[Array, "b t g n"], values: Output) -> Span:
+    batch, size, groups, width = keys.shape
+    values = values.reshape(batch, size, groups, -1, values.shape[-1])
+    added = _matmul(jnp.moveaxis(keys, 1, -1), _flat(values).swapaxes(1, 2))
+    decay = decays.head[:, -1].reshape(batch, groups, 1, -1, 1)
+    return Span(decay, added.reshape(batch, groups, width, *values.shape[3:]))
 
-    def body(state: State, chunk: Tokens) -> tuple[State, Output]:
-        return span(chunk).apply(state), outputs(chunk, state)
 
-    body = jax.checkpoint(body, prevent_cse=False)
-    state, y = jax.lax.scan(body, state, to_chunks(tokens, chunk_size))
-    return from_chunks(y, tokens.x.shape[1]), state
+def _read(keys: Float[Array, "b g t n"], state: State) -> Output:
+    y = _matmul(keys, _flat(state)).swapaxes(1, 2)
+    return y.reshape(*y.shape[:2], -1, state.shape[-1])
+
+
+def _weighted(x: Output, weights: Float[Array, "b t h"]) -> Output:
+    return (x * weights[..., None]).astype(x.dtype)
+
+
+def _flat(x: Float[Array, "b _ _ r p"]) -> Float[Array, "b _ _ r*p"]:
+    return x.reshape(*x.shape[:3], -1)
+
+
+def _by_group(x: Float[Array, "b t _ _"], chunk: Tokens) -> Float[Array, "b g t _"]:
+    return x.reshape(*chunk.B.shape[:3], -1).swapaxes(1, 2)
+
+
+def _by_head(x: Output, chunk: Tokens) -> Float[Array, "b g r t p"]:
+    return jnp.moveaxis(x.reshape(*chunk.B.shape[:3], -1, x.shape[-1]), 1, 3)
+
+
+def _from_heads(x: Float[Array, "b g r t p"]) -> Output:
+    return x.reshape(len(x), -1, *x.shape[3:]).swapaxes(1, 2)
+
+
+def _matmul(a: Array, b: Array, b_axis: int = -2) -> Array:
+    """`a @ b` in the type of `a`, summed in float32. Unlike `einsum`, it never swaps the two."""
+    rows = tuple(range(a.ndim - 2))
+    axes = ((a.ndim - 1,), (b.ndim + b_axis,)), (rows, rows)
+    return jax.lax.dot_general(a, b.astype(a.dtype), axes, precision(a.dtype), jnp.float32)
+
+
+def _inner(a: Array, b: Array) -> Array:
+    """`a @ b.mT`, without making the transpose."""
+    return _matmul(a, b, -1)
+
+
+def _sum(x: Array, axis: int) -> Array:
+    if axis == -1:
+        return einsum("...i,i->...", x, jnp.ones(x.shape[-1]))
+    return _matmul(jnp.ones((*x.shape[:-2], 1, x.shape[-2])), x)[..., 0, :]

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmodel.errors import InputError
 from jaxmodel.ssm.arguments import check_floating, check_shapes
-from jaxmodel.ssm.carry import cuts, on_shards
+from jaxmodel.ssm.carry import cuts, on_shards, shard_count
 
 
 def causal_conv(
@@ -49,7 +49,7 @@ def causal_conv(
     elif history.shape != shape:
         raise InputError(f"history must be (batch, taps - 1, ...) = {shape}, not {history.shape}")
     rows, seq, width = cuts(mesh, batch=batch, seq=length, channels=x.shape[2])
-    if mesh and seq and length // mesh.shape["cp"] < reach:
+    if length // shard_count(mesh, seq) < reach:
         seq = None  # The halo would span several shards, and so short a sequence is cheap whole.
 
     def on_shard(

@@ -63,7 +63,7 @@ def mamba2(
         )
     else:
         y = gate(y, parts["z"])
-    y = constrain(y.astype(hidden.dtype), context.mesh, ("batch", "seq", "heads", None))
+    y = constrain(y, context.mesh, ("batch", "seq", "heads", None))
     out = linear(weights, "out_proj", y, axes=2)
     if config.d_mlp:
         remainder = jax.nn.silu(project("mlp_gate", "mlp")) * project("mlp_up", "mlp")

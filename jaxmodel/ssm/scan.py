@@ -1,7 +1,7 @@
 """The Mamba2 scan: its arguments, the choice of implementation, and its place on a mesh."""
 
+import functools
 import math
-from collections.abc import Callable
 from typing import get_args
 
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxmodel.config.ssm import ScanImplementation
 from jaxmodel.errors import InputError
 from jaxmodel.sharding import target_platform
-from jaxmodel.ssm import chunks
+from jaxmodel.ssm import recurrence, sweeps
 from jaxmodel.ssm.arguments import (
     NO_LIMIT,
     check_floating,
@@ -23,7 +23,8 @@ from jaxmodel.ssm.arguments import (
     openings,
     step_sizes,
 )
-from jaxmodel.ssm.carry import cuts, on_shards, states_around_shard
+from jaxmodel.ssm.carry import cuts, on_shards, shard_count, states_around_shard
+from jaxmodel.ssm.chunked import chunked
 from jaxmodel.ssm.chunks import Tokens
 
 # A decay of exp(-40) forgets the state to float32's precision, and well beyond. Stopping there
@@ -83,7 +84,7 @@ def ssd(
         chunk_size=chunk_size,
         mesh=mesh,
     )
-    return gate(y, z).astype(x.dtype), state
+    return gate(y, z), state
 
 
 def ssd_step(
@@ -104,7 +105,7 @@ def ssd_step(
     _check("batch", x, dt, A, B, C, D, z, dt_bias, state, None)
     step = step_sizes(dt, dt_bias, dt_softplus, dt_limit)
     y, state = scan_steps(x[:, None], step[:, None], A, B[:, None], C[:, None], D=D, state=state)
-    return gate(y[:, 0], z).astype(x.dtype), state
+    return gate(y[:, 0], z), state
 
 
 def scan_steps(
@@ -121,50 +122,47 @@ def scan_steps(
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> tuple[Array, Array]:
-    """`ssd` in float32 before its gate, given the finished steps. A step of zero is padding."""
+    """`ssd` before its gate, given the finished steps. A step of zero is padding."""
     batch, length, heads, width = x.shape
-    rows, seq, head_cut = cuts(mesh, batch=batch, seq=length, heads=heads)
+    rows, seq, cut = cuts(mesh, batch=batch, seq=length, heads=heads)
     # With fewer groups than shards of heads, each shard gets a copy of the group that it reads.
-    shards = math.prod(mesh.shape[axis] for axis in _names(head_cut)) if mesh else 1
-    groups = math.lcm(B.shape[2], shards)
-    B, C = (jnp.repeat(part.astype(x.dtype), groups // part.shape[2], axis=2) for part in (B, C))
-    step = step.reshape(batch, length, groups, -1)
-    log_decay = jnp.maximum(step * A.astype(jnp.float32).reshape(groups, -1), _LEAST_LOG_DECAY)
-    tokens = Tokens(x.reshape(*step.shape, width), step, log_decay, B, C, openings(segment_ids))
-    shape = (batch, groups, heads // groups, width, B.shape[-1])
-    state = jnp.zeros(shape, jnp.float32) if state is None else state.astype(jnp.float32)
-    scan = _choose(implementation, chunk_size, target_platform(mesh))
+    copies = math.lcm(B.shape[2], shard_count(mesh, cut)) // B.shape[2]
+    B, C = (jnp.repeat(part.astype(x.dtype), copies, axis=2) for part in (B, C))
+    log_decay = jnp.maximum(step * A.astype(jnp.float32), _LEAST_LOG_DECAY)
+    tokens = Tokens(x, step, log_decay, B, C, openings(segment_ids))
+    D = jnp.zeros(heads) if D is None else D
+    D = jnp.broadcast_to(D.astype(jnp.float32).reshape(heads, -1), (heads, width))
+    state = jnp.zeros((batch, heads, width, B.shape[-1])) if state is None else state
+    scan = functools.partial(_scan_shard, implementation, chunk_size, target_platform(mesh))
 
-    def on_shard(tokens: Tokens, state: Array) -> tuple[Array, Array]:
+    def on_shard(tokens: Tokens, D: Array, state: Array) -> tuple[Array, Array]:
         if seq is None:
-            return scan(tokens, state)
-        entering, final = states_around_shard(jax.checkpoint(chunks.span)(tokens), state, seq)
-        return scan(tokens, entering)[0], final
+            return scan(tokens, D, state)
+        entering, final = states_around_shard(recurrence.span(tokens), state, seq)
+        return scan(tokens, D, entering)[0], final
 
-    each, held = P(rows, seq, head_cut), P(rows, head_cut)
-    layout = Tokens(each, each, each, each, each, P(rows, seq))  # type: ignore[arg-type]
-    y, state = on_shards(on_shard, mesh, (layout, held), (each, held))(tokens, state.reshape(shape))
-    y = y.reshape(x.shape).astype(jnp.float32)
-    if D is not None:
-        y = y + D.astype(jnp.float32).reshape(heads, -1) * x
-    return y, state.reshape(batch, heads, *shape[-2:])
+    each, held = P(rows, seq, cut), P(rows, cut)
+    layout = Tokens._make([each] * 5 + [P(rows, seq)])
+    run = on_shards(on_shard, mesh, (layout, P(cut), held), (each, held))
+    return run(tokens, D, state.astype(jnp.float32))
 
 
-def _names(cut: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    return (cut,) if isinstance(cut, str) else cut or ()
+def _scan_shard(
+    implementation: str, size: int | None, platform: str, tokens: Tokens, D: Array, state: Array
+) -> tuple[Array, Array]:
+    length = tokens.x.shape[1]
+    if length == 1:  # Every implementation comes down to this.
+        state, y = recurrence.advance(D, state, jax.tree.map(lambda x: x[:, 0], tokens))
+        return y[:, None], state
+    if implementation == "reference":
+        return recurrence.reference(tokens, D, state)
+    size = min(size or (64 if platform == "cpu" else 256), length)
+    if implementation == "pallas":
+        from jaxmodel.ssm.pallas.call import pallas_scan  # Importing Pallas is slow.
 
-
-def _choose(implementation: str, chunk_size: int | None, platform: str) -> Callable:
-    def scan(tokens: Tokens, state: Array) -> tuple[Array, Array]:
-        length = tokens.x.shape[1]
-        if length == 1:
-            state, y = chunks.advance(state, jax.tree.map(lambda x: x[:, 0], tokens))
-            return y[:, None], state
-        name = "sequential" if implementation == "auto" else implementation
-        size = chunk_size or (64 if platform == "cpu" else 256)
-        return getattr(chunks, name)(tokens, state, min(size, length))
-
-    return scan
+        return pallas_scan(tokens, D, state, size, interpret=platform != "tpu")
+    sweep = sweeps.associative if implementation == "associative" else sweeps.sequential
+    return chunked(sweep, tokens, D, state, size)
 
 
 def _check(

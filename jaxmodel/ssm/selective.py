@@ -109,8 +109,11 @@ def scan_steps(
         if length == 1:
             state, y = channels.advance(A, state, jax.tree.map(lambda x: x[:, 0], tokens))
             return y[:, None], state
+        if implementation == "reference":
+            return channels.token_by_token(A, state, tokens)[::-1]
+        within = channels.token_by_token if implementation == "sequential" else channels.all_at_once
         size = min(chunk_size or (32 if on_cpu else 64), length)
-        return channels.SCANS[implementation](tokens, A, state, size)
+        return channels.chunked(within, A, state, tokens, size)[::-1]
 
     def on_shard(tokens: Tokens, A: Array, state: Array) -> tuple[Array, Array]:
         if seq is None:
@@ -124,7 +127,7 @@ def scan_steps(
         return scan(tokens, A, entering)[0], final
 
     wide, narrow, held = P(rows, seq, cut), P(rows, seq), P(rows, None, cut)
-    layout = Tokens(wide, wide, narrow, narrow, narrow)  # type: ignore[arg-type]
+    layout = Tokens._make([wide] * 2 + [narrow] * 3)
     y, state = on_shards(on_shard, mesh, (layout, P(None, cut), held), (wide, held))(
         Tokens(x, step, B, C, openings(segment_ids)), A, state.astype(jnp.float32)
     )

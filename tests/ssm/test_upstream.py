@@ -13,7 +13,7 @@ from jaxmodel.config import Mamba2Config, ModelConfig
 from tests.support import assert_close, upstream
 
 CASES = upstream("mamba2")[0]["cases"]
-IMPLEMENTATIONS = ["reference", "sequential", "associative"]
+IMPLEMENTATIONS = ["reference", "sequential", "associative", "pallas"]
 
 
 def cases(kind):
