@@ -1,5 +1,7 @@
 """What must hold for every config. JAX's full pass is the anchor that the rest must equal."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
@@ -18,7 +20,7 @@ SLOTS = np.arange(LENGTH)
 def in_pieces(call, cache, cuts, segment_ids):
     """Logits of rows that are each cut at their own places, so that every piece is padded."""
     logits = 0
-    for start, stop in zip(cuts[:-1], cuts[1:], strict=True):
+    for start, stop in itertools.pairwise(cuts):
         mask = (start[:, None] <= SLOTS) & (stop[:, None] > SLOTS)
         piece, cache = call(mask=mask, segment_ids=segment_ids, cache=cache)
         logits += np.where(mask[..., None], piece, 0)
