@@ -144,7 +144,9 @@ def _data(flags: Flags, model: ModelConfig, launch: bool) -> DataConfig:
     packed, masked = flags.reset_attention_mask, flags.eod_mask_loss
     positions = (packed or model.learned_positions) and flags.reset_position_ids
     eod_id = None
-    if packed or positions or masked or flags.handler_name:
+    if packed or positions or masked:
+        # Only a launch opens these files, but a description must not call them unused.
+        _ = flags.tokenizer_model, flags.vocab_file
         eod_id = end_of_document(flags) if launch else flags.eod_id
     require(
         eod_id is None or eod_id < model.vocab_size,

@@ -203,6 +203,7 @@ TRAINING = (
     Flag("--recompute-activations", "the same as `selective`"),
     Flag("--eval-interval", "steps between validations", COUNT, 1000),
     Flag("--eval-iters", "batches in a validation; 0 is off", COUNT, 100),
+    Flag("--no-check-for-nan-in-loss-and-grad", "a non-finite loss does not stop the run"),
     Flag("--log-interval", "steps between progress lines", LENGTH, 100),
     Flag("--tensorboard-dir", "where TensorBoard events go", TEXT),
 )
@@ -213,6 +214,7 @@ DATA = (
     Flag("--train-data-path", "training data, in place of the two above", WORDS),
     Flag("--valid-data-path", "its validation data", WORDS),
     Flag("--handler-name", "`--data-path` is raw text", choice("GeneralPretrainHandler")),
+    Flag("--data-cache-path", "where that text is kept as tokens", TEXT),
     Flag("--reset-attention-mask", "neither attention nor Mamba state crosses a document's end"),
     Flag("--reset-position-ids", "positions restart; rotary ones need the flag above too"),
     Flag("--eod-mask-loss", "no loss where the input token ends a document"),
@@ -230,8 +232,10 @@ CHECKPOINTS = (
     Flag("--exit-on-missing-checkpoint", "an empty `--load` is an error"),
     Flag("--finetune", "loads only the weights, and starts at step 0"),
     Flag("--no-load-optim", "continues with fresh Adam moments"),
+    Flag("--no-load-rng", "continues with the random state of `--seed`"),
+    Flag("--no-save-optim", "checkpoints leave out Adam's moments"),
     Flag("--enable-hf2mg-convert", "`--load` must hold weights; their format is detected"),
-    Flag("--enable-mg2hf-convert", "exports to Hugging Face when the run ends"),
+    Flag("--enable-mg2hf-convert", "exports the last step to `hf_STEP` in the run folder"),
 )
 # fmt: on
 

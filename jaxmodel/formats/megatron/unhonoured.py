@@ -75,13 +75,13 @@ INERT = (
         _DATA,
         """--no-shared-storage --no-create-attention-mask-in-dataloader --no-mmap-bin-files
         --tokenizer-not-use-fast""",
-        "--data-cache-path --merge-file --tokenizer-padding-side",
+        "--merge-file --tokenizer-padding-side",
         "--num-workers",
     ),
     Flag("--test-data-path", "the test split is never evaluated", WORDS),
     *_inert(
-        "checkpoints are asynchronous Orbax ones, and always hold the optimiser and random state",
-        """--no-load-rng --no-save-optim --no-save-rng --async-save --use-dist-ckpt
+        "checkpoints are asynchronous Orbax ones, and always hold the random state",
+        """--no-save-rng --async-save --use-dist-ckpt
         --auto-detect-ckpt-format --exit-signal-handler""",
         "--ckpt-format",
     ),
@@ -94,7 +94,6 @@ INERT = (
         "--tensorboard-log-interval --tensorboard-queue-size --timing-log-level",
     ),
     *_inert("the loss is always a mean over the step's tokens", "--calculate-per-token-loss"),
-    *_inert("a non-finite loss always stops the run", "--no-check-for-nan-in-loss-and-grad"),
     *_inert("a benchmark mode; real routing is used", "--fix-router"),
 )
 

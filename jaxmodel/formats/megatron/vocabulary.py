@@ -1,13 +1,17 @@
 """What a launch needs from its tokenizer: its size, and the token that ends a document."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxmodel.config._base import require
-from jaxmodel.errors import InputError
+from jaxmodel.errors import InputError, notice
 from jaxmodel.files import local_path, read_json
 from jaxmodel.formats.megatron.flags import Flags
+from jaxmodel.formats.stored import StoredModel
 
 _SENTENCEPIECE = ("Llama2Tokenizer", "GPTSentencePieceTokenizer", "SentencePieceTokenizer")
 _HUGGING_FACE = {
@@ -30,6 +34,26 @@ def padded_size(flags: Flags) -> int:
     size = flags.vocab_size or _vocabulary(flags, "--vocab-size").size
     multiple = flags.make_vocab_size_divisible_by * flags.tensor_model_parallel_size
     return -(-size // multiple) * multiple
+
+
+def resized(stored: StoredModel, size: int) -> StoredModel:
+    """The model with its vocabulary padded with zero rows, or cut, to `size`."""
+    padding = size - stored.config.vocab_size
+    if not padding:
+        return stored
+    if padding > 0:
+        notice(
+            f"the {stored.config.vocab_size} tokens are padded to {size} with zero rows, "
+            "which take part in upstream's softmax"
+        )
+
+    def read(name: str) -> np.ndarray:
+        weight = stored.read(name)
+        if name not in ("embedding", "head"):
+            return weight
+        return np.pad(weight[:size], ((0, max(padding, 0)), (0, 0)))
+
+    return dataclasses.replace(stored, config=stored.config.replace(vocab_size=size), read=read)
 
 
 def end_of_document(flags: Flags) -> int:

@@ -1,0 +1,206 @@
+"""Megatron and MindSpeed checkpoints: `torch` and `torch_dist` are read, and `torch` is written."""
+
+import argparse
+import dataclasses
+import functools
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.config._base import require
+from jaxmodel.console import positive_int
+from jaxmodel.errors import InputError, notice, suggestion
+from jaxmodel.files import read_text
+from jaxmodel.formats.assets import read_assets
+from jaxmodel.formats.megatron import names, saved
+from jaxmodel.formats.megatron.distributed import METADATA, DistributedFiles
+from jaxmodel.formats.megatron.experts import Form, Placement
+from jaxmodel.formats.megatron.flags import Flags
+from jaxmodel.formats.megatron.model import MAMBA_SPECS, Trainer, mamba_trainer, read_model
+from jaxmodel.formats.megatron.ranks import RankFiles
+from jaxmodel.formats.megatron.vocabulary import resized
+from jaxmodel.formats.megatron.writer import PADDING_ROWS, TRACKER, Layout, write_ranks
+from jaxmodel.formats.stored import StoredModel
+from jaxmodel.formats.tensors import Tensors
+
+_CACHED_TENSORS = 3  # A mixer's sections are read in turn from its projection and its conv.
+
+
+def detect(folder: Path) -> bool:
+    """Whether this is a trainer's `--save` folder, or one iteration in it."""
+    marks = (folder / TRACKER, folder / METADATA)
+    return any(mark.is_file() for mark in marks) or any(folder.glob("mp_rank_*"))
+
+
+def read(
+    folder: Path,
+    *,
+    megatron_flags: str | Sequence[str] = (),
+    trainer: Trainer | None = None,
+    expert_placement: Placement | None = None,
+) -> StoredModel:
+    """Open a checkpoint of any layout. The options say what its files cannot.
+
+    Args:
+        megatron_flags: The launch script's flags. They add to and override saved arguments.
+        trainer: Who trained a Mamba stack, if no `--spec` says so. MindSpeed clamps the step.
+        expert_placement: What grouped expert shards hold, if no saved argument says so.
+    """
+    for name, value, known in (
+        ("trainer", trainer, get_args(Trainer)),
+        ("expert_placement", expert_placement, get_args(Placement)),
+    ):
+        if value not in (None, *known):
+            raise InputError(f"{name} cannot be {value!r}; {suggestion(str(value), known)}")
+    words = _words(megatron_flags)
+    given = Flags(words)
+    iteration = _iteration(folder)
+    files = (DistributedFiles if (iteration / METADATA).exists() else RankFiles)(iteration)
+    arguments = saved.as_mapping(files.arguments)
+    rows = files.vocab_size()
+    require(
+        arguments or words,
+        f"{folder} holds no saved arguments; give the launch script's flags with "
+        '--megatron-flags="..." (megatron_flags= in Python)',
+    )
+    try:
+        words = saved.saved_words(arguments, overridden=given) + words
+        flags = Flags(words + _spec(Flags(words), files.keys, trainer))
+        config = read_model(flags, vocab_size=rows)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+
+    def placement() -> Placement:
+        return _placement(folder, expert_placement, given, arguments)
+
+    tensors, tp, expert_cuts = files.tensors(config, placement)
+    paired = not (mamba_trainer(flags) or flags.hybrid_layer_pattern)
+    tensors = _without_tied_head(tensors, config)
+    tensors = dataclasses.replace(tensors, read=functools.lru_cache(_CACHED_TENSORS)(tensors.read))
+    reader = names.name_map(config, paired=paired, tp=tp, expert_cuts=expert_cuts).reader(tensors)
+    stored, padding = StoredModel(config, reader, read_assets(folder)), arguments.get(PADDING_ROWS)
+    return resized(stored, rows - padding) if padding in range(1, rows) else stored
+
+
+def write(
+    stored: StoredModel,
+    folder: Path,
+    *,
+    tp: int = 1,
+    pp: int = 1,
+    ep: int = 1,
+    virtual_stages: int = 1,
+    expert_form: Form | None = None,
+    tp_extend_ep: bool = False,
+    for_trainer: Trainer | None = None,
+) -> None:
+    """Write the `torch` format for these tensor, pipeline and expert sizes.
+
+    Args:
+        expert_form: "sequential", or with `tp_extend_ep` "grouped", by default.
+        for_trainer: Whose key names to use. By default it is Megatron, unless the model or the
+            layout needs MindSpeed.
+    """
+    layout = Layout(
+        tp=tp,
+        pp=pp,
+        ep=ep,
+        virtual_stages=virtual_stages,
+        expert_form=expert_form,
+        tp_extend_ep=tp_extend_ep,
+        for_trainer=for_trainer,
+    )
+    write_ranks(stored, folder, layout)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """A command-line flag for each option of `read` and `write`. Those not given are None."""
+    add = parser.add_argument_group("reading a Megatron checkpoint").add_argument
+    add("--megatron-flags", metavar="WORDS", help='the launch flags, as --megatron-flags="..."')
+    add("--trainer", choices=get_args(Trainer), help="who trained a Mamba stack")
+    add("--expert-placement", choices=get_args(Placement), help="what grouped expert shards hold")
+    add = parser.add_argument_group("writing a Megatron checkpoint").add_argument
+    for name, what in (("tp", "tensor"), ("pp", "pipeline"), ("ep", "expert")):
+        add(f"--{name}", type=positive_int, metavar="N", help=f"the {what}-parallel size (1)")
+    add("--virtual-stages", type=positive_int, metavar="N", help="model chunks in a stage (1)")
+    add("--expert-form", choices=get_args(Form), help="how a rank stores its experts")
+    add("--tp-extend-ep", action="store_true", default=None, help="whole experts over tp x ep")
+    add("--for-trainer", choices=get_args(Trainer), help="whose key names to use")
+
+
+def _words(flags: str | Sequence[str]) -> list[str]:
+    try:
+        return shlex.split(flags.replace("\\\n", " ")) if isinstance(flags, str) else list(flags)
+    except ValueError as error:
+        raise InputError(f"cannot split --megatron-flags into words: {error}") from None
+
+
+def _iteration(folder: Path) -> Path:
+    """The folder that the tracker file names, or the folder itself if it has none."""
+    if not (folder / TRACKER).exists():
+        return folder
+    text = read_text(folder / TRACKER).strip()
+    require(
+        re.fullmatch(r"release|[0-9]{1,12}", text),
+        f"{folder / TRACKER} must hold an iteration number or 'release', not {text[:40]!r}",
+    )
+    iteration = folder / (text if text == "release" else f"iter_{int(text):07}")
+    require(iteration.is_dir(), f"{folder / TRACKER} names {iteration}, which is missing")
+    return iteration
+
+
+def _spec(flags: Flags, keys: Sequence[str], trainer: Trainer | None) -> list[str]:
+    """The `--spec` to add for a Mamba stack."""
+    hybrid = any(".mixer." in key for key in keys)
+    stated = mamba_trainer(flags) or (flags.hybrid_layer_pattern and "megatron")
+    if not hybrid or (stated and trainer in (None, stated)):
+        return []
+    if trainer is None:
+        raise InputError(
+            "the files do not say who trained these Mamba layers, and MindSpeed clamps their "
+            "step; give --trainer megatron or --trainer mindspeed (trainer= in Python)"
+        )
+    if stated:
+        notice(f"--trainer {trainer} overrides the --spec, which is {stated}'s")
+    return ["--spec", *MAMBA_SPECS[trainer]]
+
+
+def _placement(
+    folder: Path, option: Placement | None, given: Flags, arguments: Mapping[str, Any]
+) -> Placement:
+    """The option, else the saved arguments, else the flags."""
+    claims: dict[str, Placement] = {"--expert-placement": option} if option else {}
+    # Megatron itself saves only the second key, and has only the one placement.
+    if arguments.keys() & {"moe_tp_extend_ep", "expert_tensor_parallel_size"}:
+        extended = arguments.get("moe_tp_extend_ep")
+        claims["the saved arguments"] = "tp_extend_ep" if extended else "cut"
+    if given.moe_tp_extend_ep or (given.moe_grouped_gemm and given.tensor_model_parallel_size > 1):
+        claims["the flags"] = "tp_extend_ep" if given.moe_tp_extend_ep else "cut"
+    if claims:
+        (source, chosen), *others = claims.items()
+        for other, claim in others:
+            if claim != chosen:
+                notice(f"the experts are read as {chosen} ({source}), not as {claim} ({other})")
+        return chosen
+    raise InputError(
+        f"{folder} has grouped experts, whose shards look the same with and without "
+        "--moe-tp-extend-ep; give --expert-placement cut or --expert-placement tp_extend_ep "
+        "(expert_placement= in Python)"
+    )
+
+
+def _without_tied_head(tensors: Tensors, config: ModelConfig) -> Tensors:
+    """The last pipeline stage of a tied model keeps a copy of the embedding."""
+    if not (config.tied_head and names.HEAD in tensors.shapes):
+        return tensors
+    require(
+        np.array_equal(tensors.read(names.HEAD), tensors.read(names.EMBEDDING)),
+        f"{tensors.source}: {names.HEAD} differs from the embedding; "
+        "add --untie-embeddings-and-output-weights to --megatron-flags",
+    )
+    return tensors.renamed(lambda key: None if key == names.HEAD else key)

@@ -1,0 +1,203 @@
+"""Reading the `torch_dist` format: a PyTorch distributed checkpoint, chunk by chunk.
+
+PyTorch's own reader unpickles `.metadata` without restriction and fills a whole state dict at
+once, so it is not used.
+"""
+
+import dataclasses
+import functools
+import io
+import itertools
+import math
+import pickle
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.config._base import MAX_LAYERS, require
+from jaxmodel.errors import InputError
+from jaxmodel.formats import pickles
+from jaxmodel.formats.megatron import names
+from jaxmodel.formats.megatron.experts import Placement
+from jaxmodel.formats.tensors import Shape, Tensors
+
+METADATA = ".metadata"
+_OPTIMIZER = re.compile(r"(chained_[0-9]+\.)?optimizer\.")
+_SECTIONS = ("z", "x", "B", "C", "dt")
+_CACHED_CHUNKS = 8  # One chunk may hold many experts, which are read in turn.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunk:
+    """A box of a tensor, saved by `torch.save` at some bytes of a file."""
+
+    corner: Shape
+    shape: Shape
+    file: str
+    start: int
+    length: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """`stored[key][index]`: equal layers, and experts, are stacked on leading axes."""
+
+    key: str
+    index: Shape
+
+
+class _Unpickler(pickle.Unpickler):
+    """Builds plain data, and a stand-in for every class or function. It imports nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        plain = {"torch.Size": tuple, "collections.OrderedDict": dict}
+        return plain.get(f"{module}.{name}", pickles.Inert)
+
+
+class DistributedFiles:
+    """The files of one iteration."""
+
+    def __init__(self, folder: Path) -> None:
+        self.source = str(folder)
+        self._folder = folder
+        self._stored = _read_metadata(folder / METADATA)
+        for key, (shape, chunks) in self._stored.items():
+            self._check(key, shape, chunks)
+        common = pickles.load(folder / "common.pt") if (folder / "common.pt").exists() else {}
+        self.arguments = common.get("args") if isinstance(common, dict) else None
+        self._parts = self._whole_parts()
+        self.keys = list(self._parts)
+        self._load = functools.lru_cache(_CACHED_CHUNKS)(self._load_chunk)
+
+    def vocab_size(self) -> int:
+        require(names.EMBEDDING in self._parts, f"{self.source} lacks the tensor {names.EMBEDDING}")
+        return self._shape(names.EMBEDDING)[0]
+
+    def tensors(
+        self, config: ModelConfig, placement: Callable[[], Placement]
+    ) -> tuple[Tensors, int, int]:
+        """The whole form. Nothing in it is cut, whatever layout saved it."""
+        shapes = {key: self._shape(key) for key in self._parts}
+
+        def read(key: str) -> np.ndarray:
+            arrays = [self._read(part) for part in self._parts[key]]
+            return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+        return Tensors(self.source, shapes, read), 1, 1
+
+    def _check(self, key: str, shape: Shape, chunks: list[_Chunk]) -> None:
+        inside = all(
+            len(chunk.corner) == len(chunk.shape) == len(shape)
+            and all(0 <= a <= a + n <= m for a, n, m in zip(chunk.corner, chunk.shape, shape))  # noqa: B905
+            for chunk in chunks
+        )
+        require(
+            shape and inside and 0 < sum(math.prod(c.shape) for c in chunks) == math.prod(shape),
+            f"{self.source}: the chunks of {key} do not make up its shape {shape}; restore it",
+        )
+        for chunk in chunks:
+            require(
+                re.fullmatch(r"\w[\w.-]{0,200}", chunk.file),
+                f"{self._folder / METADATA} points outside its folder, to {chunk.file!r}",
+            )
+            path = self._folder / chunk.file
+            require(
+                path.is_file() and 0 <= chunk.start <= path.stat().st_size - chunk.length,
+                f"{path} is missing or cut off before the end of {key}; fetch it again",
+            )
+
+    def _whole_parts(self) -> dict[str, list[_Part]]:
+        sections: dict[str, dict[int, _Part]] = {}
+        for stored, (shape, _) in self._stored.items():
+            key, order = names.whole_key(stored) or "", 0
+            base, _, section = key.rpartition(".")
+            if section in _SECTIONS and base.endswith((".weight", ".bias")):
+                key, order = base, _SECTIONS.index(section)
+            # Each stacked axis becomes a place in the key.
+            key = re.sub(r"^decoder\.layers\.(?![0-9])", "decoder.layers.\0.", key)
+            key = key.replace(".experts.experts.", ".experts.local_experts.\0.")
+            stacked = shape[: key.count("\0")]
+            require(
+                len(stacked) < len(shape) and all(size <= MAX_LAYERS for size in stacked),
+                f"{self.source}: {stored} cannot have the shape {shape}; restore the checkpoint",
+            )
+            for index in itertools.product(*map(range, stacked)):
+                whole = functools.reduce(lambda text, i: text.replace("\0", str(i), 1), index, key)
+                sections.setdefault(whole, {})[order] = _Part(stored, index)
+        numbers = {old: new for new, old in enumerate(names.layer_numbers(sections))}
+        return {
+            names.renumbered(key, numbers): [parts[order] for order in sorted(parts)]
+            for key, parts in sections.items()
+        }
+
+    def _shape(self, key: str) -> Shape:
+        shapes = [self._stored[part.key][0][len(part.index) :] for part in self._parts[key]]
+        require(
+            len({shape[1:] for shape in shapes}) == 1,
+            f"{self.source}: the sections of {key} do not fit together: {shapes}; restore it",
+        )
+        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+    def _read(self, part: _Part) -> np.ndarray:
+        shape, chunks = self._stored[part.key]
+        lead = len(part.index)
+        boxes = {}
+        for chunk in chunks:
+            within = tuple(i - at for i, at in zip(part.index, chunk.corner, strict=False))
+            if all(0 <= i < size for i, size in zip(within, chunk.shape, strict=False)):
+                boxes[chunk.corner[lead:]] = self._load(part.key, chunk)[within]
+        require(
+            sum(box.size for box in boxes.values()) == math.prod(shape[lead:]),
+            f"{self.source}: the chunks of {part.key} overlap; restore the checkpoint",
+        )
+        whole = np.zeros(shape[lead:], next(iter(boxes.values())).dtype)
+        for corner, box in boxes.items():
+            whole[tuple(slice(a, a + n) for a, n in zip(corner, box.shape, strict=True))] = box
+        return whole
+
+    def _load_chunk(self, key: str, chunk: _Chunk) -> np.ndarray:
+        torch, path = pickles.import_torch(), self._folder / chunk.file
+        try:
+            with path.open("rb") as file:
+                file.seek(chunk.start)
+                data = io.BytesIO(file.read(chunk.length))
+            tensor = torch.load(data, map_location="cpu", weights_only=True)
+            return pickles.to_numpy(tensor).reshape(chunk.shape)
+        except Exception:  # damaged input makes torch raise nearly every built-in error
+            raise InputError(f"{path} is damaged where it holds {key}; fetch it again") from None
+
+
+def _read_metadata(path: Path) -> dict[str, tuple[Shape, list[_Chunk]]]:
+    """The shape and the chunks of each weight."""
+    try:
+        with path.open("rb") as file:
+            metadata = _Unpickler(file).load().state
+        places = {
+            (index.state["fqn"], index.state.get("offset")): place.state
+            for index, place in metadata["storage_data"].items()
+        }
+
+        def chunk(key: str, box: dict[str, Any]) -> _Chunk:
+            place = places[key, box["offsets"]]
+            corner, shape = (tuple(map(int, box[field])) for field in ("offsets", "sizes"))
+            file, start, length = place["relative_path"], place["offset"], place["length"]
+            return _Chunk(corner, shape, str(file), int(start), int(length))
+
+        return {
+            key: (
+                tuple(map(int, entry.state["size"])),
+                [chunk(key, box.state) for box in entry.state["chunks"]],
+            )
+            for key, entry in metadata["state_dict_metadata"].items()
+            if "chunks" in (entry.state or ())
+            and names.whole_key(key)
+            and not _OPTIMIZER.match(key)
+        }
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except Exception:  # as above, for pickle
+        raise InputError(f"{path} is cut off or damaged; fetch it again") from None

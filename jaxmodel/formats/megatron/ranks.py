@@ -1,0 +1,217 @@
+"""Reading the `torch` format: one pickle for each tensor, pipeline and expert rank."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmodel.config import ModelConfig, MoEConfig
+from jaxmodel.config._base import require
+from jaxmodel.errors import InputError
+from jaxmodel.formats import pickles
+from jaxmodel.formats.megatron import experts, names
+from jaxmodel.formats.megatron.experts import ExpertLayout, Placement
+from jaxmodel.formats.tensors import Shape, Tensors
+
+RANK_FILE = "model_optim_rng.pt"
+_RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,3})(?:_([0-9]{3,4}))?(?:_([0-9]{3,4}))?")
+
+State = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rank:
+    """One file, with a state dict for each virtual stage."""
+
+    path: Path
+    chunks: list[State]
+    saved: dict[str, Any]
+
+    @classmethod
+    def load(cls, path: Path) -> "_Rank":
+        saved = pickles.load(path)
+        require(isinstance(saved, dict), f"{path} is no Megatron checkpoint: it holds no dict")
+        virtual = itertools.takewhile(saved.__contains__, map("model{}".format, itertools.count()))
+        chunks = [saved[name] for name in (["model"] if "model" in saved else virtual)]
+        require(
+            chunks and all(isinstance(chunk, dict) for chunk in chunks),
+            f"{path} is no Megatron checkpoint: it has no 'model'",
+        )
+        return cls(path, [_weights(chunk, path) for chunk in chunks], saved)
+
+
+def _weights(chunk: dict[Any, Any], path: Path) -> State:
+    require(
+        "language_model" not in chunk,
+        f"{path} is of Megatron's legacy model classes; convert it to mcore first",
+    )
+    state: State = {}
+    for stored, value in chunk.items():
+        if (key := names.whole_key(str(stored))) is None or value is None:
+            continue
+        require(
+            isinstance(value, np.ndarray), f"{path}: {stored} is not a tensor; restore the file"
+        )
+        require(key not in state, f"{path} holds {stored} under two spellings; remove one")
+        state[key] = value
+    return state
+
+
+class RankFiles:
+    """The files of one iteration. The parallel sizes follow from the files themselves."""
+
+    def __init__(self, folder: Path) -> None:
+        found = {
+            tuple(int(part) for part in match.groups() if part): _Rank.load(path / RANK_FILE)
+            for path in sorted(folder.iterdir())
+            if (match := _RANK_FOLDER.fullmatch(path.name))
+        }
+        require(found, f"{folder} has neither mp_rank_* folders nor a .metadata file")
+        require(
+            len({len(numbers) for numbers in found}) == 1,
+            f"{folder} mixes the mp_rank_* folders of two layouts; remove the older ones",
+        )
+        first = next(iter(found.values()))
+        for rank in found.values():
+            require(
+                str(rank.saved.get("iteration")) == str(first.saved.get("iteration"))
+                and len(rank.chunks) == len(first.chunks),
+                f"{rank.path} and {first.path} come from different saves; restore them",
+            )
+        # A lone second number is the expert rank if all ranks have an embedding, else the stage.
+        by_expert = all(names.EMBEDDING in rank.chunks[0] for rank in found.values())
+        ranks = {
+            (at[0], 0, at[1]) if len(at) == 2 and by_expert else (*at, 0, 0)[:3]: rank
+            for at, rank in found.items()
+        }
+        self.tp, self.pp, self.ep = (1 + max(axis) for axis in zip(*ranks, strict=True))
+        self.source = f"{folder} (tp={self.tp}, pp={self.pp}, ep={self.ep})"
+        self.arguments = first.saved.get("args")
+        self._ranks = ranks
+        self._states = self._numbered_through()
+        self.keys = list(dict.fromkeys(itertools.chain(*self._states.values())))
+
+    def _numbered_through(self) -> dict[tuple[int, int], State]:
+        """Each (tensor, expert) rank's weights from all stages, whose layers each start at 0."""
+        lines = sorted({(tp, ep) for tp, _, ep in self._ranks})
+        for (tp, ep), pp in itertools.product(lines, range(self.pp)):
+            require((tp, pp, ep) in self._ranks, self._lacks(tp, pp, ep))
+        for tp in range(self.tp):
+            require(any(line[0] == tp for line in lines), self._lacks(tp, 0, 0))
+        stages = [self._ranks[lines[0][0], pp, lines[0][1]] for pp in range(self.pp)]
+        order = list(itertools.product(range(len(stages[0].chunks)), range(self.pp)))
+        if len(stages[0].chunks) == 2 and "decoder.final_layernorm.weight" in stages[0].chunks[1]:
+            order[self.pp :] = reversed(order[self.pp :])  # MindSpeed's dualpipev folds back.
+        states: dict[tuple[int, int], State] = {line: {} for line in lines}
+        counter = itertools.count()
+        for virtual, pp in order:
+            ranks = {(tp, ep): self._ranks[tp, pp, ep] for tp, ep in lines}
+            keys = itertools.chain(*(rank.chunks[virtual] for rank in ranks.values()))
+            numbers = {local: next(counter) for local in names.layer_numbers(keys)}
+            for line, rank in ranks.items():
+                for key, array in rank.chunks[virtual].items():
+                    states[line].setdefault(names.renumbered(key, numbers), array)
+        return states
+
+    def _lacks(self, tp: int, pp: int, ep: int) -> str:
+        name = rank_folder(tp, pp if self.pp > 1 else None, ep if self.ep > 1 else None)
+        return f"{self.source} lacks {name}; copy the folders of all nodes into one place"
+
+    def vocab_size(self) -> int:
+        return sum(len(np.atleast_1d(shard)) for shard in self._shards(names.EMBEDDING))
+
+    def tensors(
+        self, config: ModelConfig, placement: Callable[[], Placement]
+    ) -> tuple[Tensors, int, int]:
+        """The whole form, with the number of cuts in its dense layers and in its experts."""
+        shards = {key: self._shards(key) for key in self.keys if not experts.is_expert(key)}
+        expert_cuts = 1
+        if stored := [key for key in self.keys if experts.is_expert(key)]:
+            moe = next(config.branches(MoEConfig), None)
+            if moe is None:
+                raise InputError(f"{self.source} has {stored[0]}, but the flags have no experts")
+            layout = self._expert_layout(moe, config.hidden_size, stored, placement)
+            shards |= self._expert_shards(moe, config.hidden_size, layout)
+            expert_cuts = layout.cuts
+        shapes = {key: self._whole_shape(key, parts) for key, parts in shards.items()}
+
+        def read(key: str) -> np.ndarray:
+            parts, axis = shards[key], names.cut_axis(key)
+            return parts[0] if axis is None or len(parts) == 1 else np.concatenate(parts, axis)
+
+        return Tensors(self.source, shapes, read), self.tp, expert_cuts
+
+    def _shards(self, key: str) -> list[np.ndarray]:
+        """One for each tensor rank. Expert ranks hold copies, so the first of them serves."""
+        shards: dict[int, np.ndarray] = {}
+        for (tp, ep), state in self._states.items():
+            require(
+                key in state,
+                f"{self.source} lacks the tensor {key} on tensor rank {tp}, expert rank {ep}; "
+                "restore that file",
+            )
+            shards.setdefault(tp, state[key])
+        return list(shards.values())
+
+    def _whole_shape(self, key: str, parts: list[np.ndarray]) -> Shape:
+        kinds = {(part.shape, part.dtype.name) for part in parts}
+        require(
+            len(kinds) == 1,
+            f"{self.source}: the ranks disagree on {key}: {sorted(kinds)}; restore their files",
+        )
+        cut = names.cut_axis(key)
+        return tuple(n * len(parts) if axis == cut else n for axis, n in enumerate(parts[0].shape))
+
+    def _expert_layout(
+        self, moe: MoEConfig, hidden: int, stored: list[str], placement: Callable[[], Placement]
+    ) -> ExpertLayout:
+        """How much of a layer's experts one rank holds tells the expert tensor-parallel size."""
+        prefix = stored[0].partition(".experts.")[0]
+        held = max(
+            sum(state[key].size for key in stored if key.startswith(prefix) and key in state)
+            for state in self._states.values()
+        )
+        total = moe.experts * moe.expert.width * hidden * (2 + moe.expert.gated)
+        etp, spare = divmod(total, self.ep * held or 1)
+        # Only grouped shards look the same in both placements.
+        ambiguous = not spare and etp > 1 and experts.GROUPED.fullmatch(stored[0])
+        fits = etp and not spare and self.tp % etp == 0
+        layout = ExpertLayout(
+            moe.experts, self.ep, etp, placement() if fits and ambiguous else "cut"
+        )
+        require(
+            fits
+            and layout.per_rank * self.ep * etp == moe.experts * layout.cuts
+            and moe.expert.width % layout.cuts == 0,
+            f"{self.source}: {prefix}.experts has {held} values on a rank, which is no share of "
+            f"{moe.experts} experts of width {moe.expert.width}; check --num-experts, "
+            "--moe-ffn-hidden-size and --swiglu, and that no tensor or mp_rank_* folder is missing",
+        )
+        return layout
+
+    def _expert_shards(
+        self, moe: MoEConfig, hidden: int, layout: ExpertLayout
+    ) -> dict[str, list[np.ndarray]]:
+        present = {(tp % layout.etp, ep) for tp, ep in self._states}
+        for tp, ep in itertools.product(range(layout.etp), range(self.ep)):
+            require((tp, ep) in present, self._lacks(tp, 0, ep))
+        slices: dict[str, dict[int, np.ndarray]] = {}
+        for line, state in self._states.items():
+            own, cut = layout.share(*line)
+            for key, array in state.items():
+                views = experts.unpacked(key, array, moe, layout, hidden, self.source)
+                for prefix, local, matrix, weight in views:
+                    require(local < len(own), f"{self.source} has the unexpected tensor {key}")
+                    slices.setdefault(names.expert_key(prefix, own[local], matrix), {})[cut] = (
+                        weight
+                    )
+        return {key: [parts[cut] for cut in sorted(parts)] for key, parts in slices.items()}
+
+
+def rank_folder(tp: int, pp: int | None, ep: int | None) -> str:
+    """A pipeline or expert rank is None where that size is 1."""
+    return f"mp_rank_{tp:02}" + "".join(f"_{rank:03}" for rank in (pp, ep) if rank is not None)

@@ -1,0 +1,72 @@
+"""The flag tables as text. Running this module prints `docs/megatron-flags.md`."""
+
+import textwrap
+from collections.abc import Iterable
+
+from jaxmodel.formats.megatron.table import SECTIONS, Flag
+from jaxmodel.formats.megatron.unhonoured import INERT, REFUSED
+
+_HEAD = """# Megatron and MindSpeed flags
+
+<!-- Generated: python -m jaxmodel.formats.megatron.reference > docs/megatron-flags.md -->
+
+Every flag that `jaxmodel pretrain` knows; [megatron.md](megatron.md) is the manual. Defaults are
+upstream's. An honoured flag that does not apply to the model, such as `--long-factor` without
+longrope, is reported with those that have no effect. Any other flag is an error.
+"""
+
+
+def summary() -> str:
+    """The names of the honoured flags, for `--help`."""
+    return "\n".join(
+        textwrap.fill(
+            f"{title}: {' '.join(flag.name for flag in flags)}",
+            width=100,
+            subsequent_indent="    ",
+            break_on_hyphens=False,
+        )
+        for title, flags in SECTIONS.items()
+    )
+
+
+def markdown() -> str:
+    lines = [_HEAD, "## Honoured"]
+    for title, flags in SECTIONS.items():
+        lines += [
+            "",
+            f"### {title}",
+            "",
+            "| Flag | Value | Default | Meaning |",
+            "|---|---|---|---|",
+        ]
+        lines += map(_row, flags)
+    lines += ["", "## No effect here", "", *_by_reason((f.name, f.meaning) for f in INERT)]
+    values = [
+        (f"{flag.name} {value}", reason)
+        for flags in (*SECTIONS.values(), INERT)
+        for flag in flags
+        for value, reason in flag.refused.items()
+    ]
+    spec = ("--spec", "any module but those of the Mamba stacks and `qwen3_spec`")
+    lines += ["", "## Refused", "", *_by_reason([*REFUSED.items(), *values, spec])]
+    return "\n".join(lines)
+
+
+def _row(flag: Flag) -> str:
+    default = flag.default
+    if isinstance(default, tuple):
+        default = ",".join(map(str, default))
+    value = flag.kind.wording.replace("[0]*3+[1]*5", "`[0]*3+[1]*5`") if flag.kind else "switch"
+    return f"| `{flag.name}` | {value} | {'' if default is None else default} | {flag.meaning} |"
+
+
+def _by_reason(pairs: Iterable[tuple[str, str]]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for name, reason in pairs:
+        names.setdefault(reason, []).append(f"`{name}`")
+    rows = [f"| {reason} | {' '.join(group)} |" for reason, group in names.items()]
+    return ["| Why | Flags |", "|---|---|", *rows]
+
+
+if __name__ == "__main__":
+    print(markdown())

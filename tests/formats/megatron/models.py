@@ -1,0 +1,33 @@
+"""Small models that Megatron's flags can express, and comparisons of their weights."""
+
+import numpy as np
+
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.formats.megatron import model_config
+
+_COMMON = """--hidden-size 12 --ffn-hidden-size 20 --num-attention-heads 8 --kv-channels 6
+    --group-query-attention --num-query-groups 4 --padded-vocab-size 28 --hidden-dropout 0
+    --attention-dropout 0 --max-position-embeddings 16 """
+_MODERN = "--normalization RMSNorm --disable-bias-linear --swiglu "
+
+FLAGS = {
+    "gpt2": _COMMON + "--num-layers 4 --no-bias-gelu-fusion",
+    "moe": _COMMON
+    + _MODERN
+    + """--num-layers 4 --position-embedding-type rope --rotary-percent 0.67 --qk-layernorm
+    --add-qkv-bias --untie-embeddings-and-output-weights --num-experts 8 --moe-ffn-hidden-size 4
+    --moe-shared-expert-intermediate-size 28 --moe-router-score-function sigmoid
+    --moe-router-enable-expert-bias --moe-router-topk-scaling-factor 1.5""",
+    "hybrid": _COMMON
+    + _MODERN
+    + """--spec megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec --num-layers 4
+    --hybrid-override-pattern M*-M --mamba-head-dim 3 --mamba-num-groups 4 --mamba-state-dim 5
+    --position-embedding-type none""",
+}
+MODELS = {name: model_config(flags.split()) for name, flags in FLAGS.items()}
+
+
+def assert_same_weights(got, want):
+    assert weight_specs(got.config).keys() == weight_specs(want.config).keys()
+    for name in weight_specs(want.config):
+        np.testing.assert_array_equal(got.read(name), want.read(name), name, strict=True)
