@@ -1,7 +1,6 @@
 """The arrays of a checkpoint: written by Orbax while training goes on, and read onto any mesh."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -38,7 +37,6 @@ class Saver:
         self._pending: Future[None] | None = None
 
     def __enter__(self) -> Self:
-        logging.getLogger("absl").addFilter(_has_no_traceback)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -46,7 +44,6 @@ class Saver:
             self.wait()
         finally:
             self._finisher.shutdown()
-            logging.getLogger("absl").removeFilter(_has_no_traceback)
 
     def save(self, step: int, arrays: Any) -> None:
         """Return once the arrays are in host memory, so that their buffers may be donated."""
@@ -78,11 +75,6 @@ class Saver:
             yield
         except (OSError, ValueError) as error:  # TensorStore raises ValueError for everything.
             raise SaveError(f"the checkpoint of step {step} failed: {brief(error)}") from error
-
-
-def _has_no_traceback(record: logging.LogRecord) -> bool:
-    """Orbax logs a failed save with its traceback, and then raises it as well."""
-    return not record.exc_info
 
 
 def saved_parts(checkpoint: epath.Path) -> set[str]:

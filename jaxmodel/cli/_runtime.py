@@ -6,10 +6,14 @@ JAX is imported inside the functions, so that `--help` stays quick.
 import argparse
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import importlib.util
+import logging
 import os
 import re
+import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +23,7 @@ from jaxmodel.errors import InputError
 
 MAX_SIMULATED_DEVICES = 256
 _CACHE_MIN_SECONDS = 0.3
+_GRACE_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,14 +98,41 @@ def train(config: RunConfig, out: str | None, *, hosts: Hosts | None, **options:
     """`jaxmodel.train.run` for a command. The status is 1 for a run that had to stop."""
     config.mesh.check(config.model)
     prepare(config.mesh.devices, hosts=hosts)
+    import jax
+
     from jaxmodel.train import TrainingError, run
 
+    _report_failed_saves_once()
     try:
         run(config, out, **options)
-    except TrainingError as error:
+    except Exception as error:
+        if jax.process_count() > 1:
+            _leave_soon(2 if isinstance(error, InputError) else 1)
+        if not isinstance(error, TrainingError):
+            raise
         say(f"jaxmodel: error: {error}")
         return 1
     return 0
+
+
+def _leave_soon(status: int) -> None:
+    """On exit JAX waits minutes for the others, who may be waiting for this one in a collective."""
+    timer = threading.Timer(_GRACE_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()
+
+
+@functools.cache
+def _report_failed_saves_once() -> None:
+    """Orbax raises a failed save, but also logs its traceback and one for each abandoned write."""
+    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+    report = sys.unraisablehook
+
+    def unless_abandoned(problem: Any) -> None:
+        if str(problem.exc_value) != "Event loop is closed":
+            report(problem)
+
+    sys.unraisablehook = unless_abandoned
 
 
 def _only_cpus() -> bool:

@@ -45,8 +45,14 @@ def check_devices(config: RunConfig) -> None:
 
 
 def check_room(config: RunConfig, mesh: Mesh | None) -> None:
-    size = 4 * 4 * count_parameters(config.model)
-    require_room(size, mesh, "the weights, their gradients and Adam's moments")
+    """Refuse what cannot fit on any layout. The compiler has the last word on the rest."""
+    model, train = config.model, config.train
+    state = 4 * 4 * count_parameters(model)
+    require_room(state, mesh, "the weights, their gradients and Adam's moments")
+    tokens = train.batch_size * train.seq_len
+    residuals = tokens // train.accumulation * len(model.stack) * model.hidden_size * 2
+    what = f"the activations of a batch of {train.batch_size} x {train.seq_len} tokens"
+    require_room(3 * 4 * tokens + residuals, mesh, what)
 
 
 def check_initial_model(wanted: ModelConfig, given: ModelConfig, source: object) -> None:

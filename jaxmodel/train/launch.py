@@ -123,9 +123,9 @@ def run(
             if hosts.is_primary():
                 with accessing(events or folder):
                     if folder:
-                        folder.write_record(record, data.assets)
                         for step in folder.steps(whole=False):
                             folder.delete(step)
+                        folder.write_record(record, data.assets)
                     journal = Journal(stack, folder and folder.path, events, start)
         with hosts.together():
             require(not folder or folder.has_record(), _NOT_SHARED)
@@ -207,8 +207,8 @@ def _origin(
     folder: RunFolder | None, load: PathLike | None, record: resume.Record, **parts: bool
 ) -> resume.Origin | None:
     source = _with_checkpoint(folder, load)
-    if folder and source is not folder:
-        folder.latest_step()  # Tells of a half-written first checkpoint.
+    if folder and folder.has_record() and source is not folder and not folder.latest_step():
+        notice(f"the earlier run in {folder} left no checkpoint, so this one replaces it")
     if source is None:
         if load is not None:
             notice(f"{load} holds no checkpoint to go on from, so the run starts at step 0")

@@ -14,6 +14,8 @@ import numpy as np
 
 from jaxmodel.config import RunConfig, flops_per_token
 from jaxmodel.data import Data, batches
+from jaxmodel.memory import host_memory, require_memory
+from jaxmodel.sharding import target_platform
 from jaxmodel.train.errors import TrainingError
 from jaxmodel.train.feed import host_rows, shard_batch
 from jaxmodel.train.hosts import StopSignals, tell
@@ -22,6 +24,20 @@ from jaxmodel.train.report import Record, step_record, validation_record
 from jaxmodel.train.speed import peak_flops
 from jaxmodel.train.state import TrainState
 from jaxmodel.train.step import make_eval_step, make_train_step
+
+_SAVING_MEMORY = "raise accumulation, set remat, or shrink the batch"
+
+
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise TrainingError(
+            f"{str(error).splitlines()[0].rstrip('.')}; {_SAVING_MEMORY}"
+        ) from error
 
 
 class _Launched(NamedTuple):
@@ -59,9 +75,8 @@ class Loop:
         with contextlib.ExitStack() as stack:
             feed = self._feed(self.data.train, state, start)
             batch = next(feed)
-            began = time.perf_counter()
-            train_step = make_train_step(self.config).lower(state, batch).compile()
-            tell(f"compiled the step in {time.perf_counter() - began:.1f} s")
+            stack.enter_context(_explaining_memory())
+            train_step = self._compile(state, batch)
             signals = stack.enter_context(StopSignals(mesh))
             trace = stack.enter_context(contextlib.ExitStack())
             first, last, folder = self.profile or (0, 0, "")
@@ -98,6 +113,18 @@ class Loop:
                     break
                 self._clock = time.perf_counter()
         return state, stop
+
+    def _compile(self, state: TrainState, batch: Arrays) -> jax.stages.Compiled:
+        began = time.perf_counter()
+        compiled = make_train_step(self.config).lower(state, batch).compile()
+        tell(f"compiled the step in {time.perf_counter() - began:.1f} s")
+        mesh, memory = state.model.mesh, compiled.memory_analysis()
+        # An accelerator raises when it runs out. On a CPU, the kernel would kill the process.
+        if memory and target_platform(mesh) == "cpu":
+            each = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+            needed = each * (len(mesh.local_devices) if mesh else 1)
+            require_memory(needed, host_memory(), "the step's arrays", _SAVING_MEMORY)
+        return compiled
 
     def _feed(self, dataset: Any, state: TrainState, start: int) -> Iterator[Arrays]:
         mesh, size = state.model.mesh, self.config.train.batch_size

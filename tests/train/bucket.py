@@ -75,6 +75,8 @@ def install(monkeypatch, root):
 
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(gcs_utils, "_get_storage_client", refuse)
+    monkeypatch.setattr(gcs_utils, "_get_storage_control_client", refuse)
     monkeypatch.setenv("EPATH_USE_TF", "0")
     monkeypatch.setattr(type(backend.fsspec_backend), "_get_filesystem", lambda *_: bucket)
     monkeypatch.setattr(gcs_utils, "_get_bucket_info", lambda _: gcs_utils._BucketInfo())

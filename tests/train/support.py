@@ -34,6 +34,17 @@ HYBRID = ModelConfig(
 )
 
 
+# Every kind of state that a checkpoint must hold: stacked weights, expert bias and noise.
+NOISY = ModelConfig(
+    pattern="EE",
+    hidden_size=8,
+    vocab_size=260,
+    moe=HYBRID.moe.replace(experts=4, router=HYBRID.moe.router.replace(jitter=0.1)),
+    dropout=0.1,
+    tied_head=True,
+)
+
+
 def write_documents(path, count=40, seed=0):
     """JSON Lines of documents so short that most rows hold several."""
     rng = np.random.default_rng(seed)
