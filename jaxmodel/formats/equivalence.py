@@ -86,17 +86,22 @@ def _compare_layers(
         yield Difference("shared_norm", ours.shared_norm, theirs.shared_norm)
     for mine, other in zip(ours.branches, theirs.branches, strict=True):
         if isinstance(mine, AttentionConfig) and isinstance(other, AttentionConfig):
-            if mine.rope and other.rope and mine.rope.width == other.rope.width:
-                tables = (
-                    mine.rope.table(mine.head_dim, our_length),
-                    other.rope.table(other.head_dim, their_length),
-                )
-                if all(np.allclose(a, b, rtol=2e-7, atol=0) for a, b in zip(*tables, strict=True)):
-                    same = mine.rope.replace(interleaved=other.rope.interleaved)
-                    other = other.replace(rope=same)
-                elif mine.rope == other.rope:
-                    yield Difference("rope_length", our_length, their_length)
+            if mine.rope and other.rope and _same_angles(mine, other, our_length, their_length):
+                other = other.replace(rope=mine.rope.replace(interleaved=other.rope.interleaved))
+            elif mine.rope and mine.rope == other.rope:
+                yield Difference("rope_length", our_length, their_length)
         yield from _compare(f"{mine.kind}.", mine, other)
+
+
+def _same_angles(
+    ours: AttentionConfig, theirs: AttentionConfig, our_length: int, their_length: int
+) -> bool:
+    """Whether the rotary tables agree to float32's last place, however they are spelled."""
+    if not (ours.rope and theirs.rope and ours.rope.width == theirs.rope.width):
+        return False
+    mine = ours.rope.table(ours.head_dim, our_length)
+    other = theirs.rope.table(theirs.head_dim, their_length)
+    return all(np.allclose(a, b, rtol=2e-7, atol=0) for a, b in zip(mine, other, strict=True))
 
 
 def _compare(prefix: str, ours: Config, theirs: Config) -> Iterator[Difference]:

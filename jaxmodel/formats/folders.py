@@ -3,6 +3,8 @@
 import dataclasses
 import importlib
 import inspect
+import os
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +15,7 @@ import numpy as np
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.errors import InputError, suggestion
-from jaxmodel.files import PathLike, new_folder, read_json
+from jaxmodel.files import PathLike, local_path, new_folder, read_json
 from jaxmodel.formats.assets import ASSET_NAMES
 from jaxmodel.formats.hub import is_hub_id, locate
 from jaxmodel.formats.stored import StoredModel
@@ -40,8 +42,7 @@ def open_model(source: PathLike, **options: Any) -> StoredModel:
     The config, and every tensor's name and shape, are checked now; weights are read on demand.
     `options` settle what a Megatron or BlackMamba checkpoint cannot tell by itself.
     """
-    folder = locate(source, ["config.json"])
-    format = detect_format(folder)
+    folder, format = _detect(source)
     module = _module(format)
     if format == "megatron":
         return _call(module.read, format, options, folder)
@@ -55,8 +56,7 @@ def open_model(source: PathLike, **options: Any) -> StoredModel:
 
 def open_config(source: PathLike, **options: Any) -> tuple[str, ModelConfig]:
     """A model's format and config. Of a hub model, this fetches only `config.json`."""
-    folder = locate(source, ["config.json"])
-    format = detect_format(folder)
+    folder, format = _detect(source)
     if is_hub_id(source) and not options:
         return format, _read_config(_module(format), folder)[1]
     return format, open_model(source, **options).config
@@ -98,14 +98,24 @@ def cast(stored: StoredModel, dtype: str) -> StoredModel:
     return dataclasses.replace(stored, read=read)
 
 
+def is_run(source: PathLike) -> bool:
+    """Whether this can only be a training run, which `jaxmodel.checkpoint` reads."""
+    return str(source).startswith("gs://") or os.path.isfile(local_path(source) / "run.json")
+
+
+def _detect(source: PathLike) -> tuple[Path, str]:
+    if is_run(source):
+        raise InputError(
+            f"{source} is a training run; make a model folder of it with: "
+            f"jaxmodel convert {shlex.quote(str(source))} MODEL"
+        )
+    folder = locate(source, ["config.json"])
+    return folder, detect_format(folder)
+
+
 def detect_format(folder: Path) -> str:
     """The name of a folder's format."""
     path = folder / "config.json"
-    if (folder / "metrics.jsonl").exists() and not path.exists():
-        raise InputError(
-            f"{folder} is a training run; make a model folder of it with: "
-            f"jaxmodel convert {folder} MODEL"
-        )
     if path.exists() or path.is_symlink():
         settings = read_json(path)
         for format in _WITH_CONFIG:
@@ -134,11 +144,16 @@ def _read_config(module: ModuleType, folder: Path) -> tuple[dict[str, Any], Mode
 
 def _call(function: Callable[..., Any], format: str, options: Mapping[str, Any], *args: Any) -> Any:
     """Call a format's `read` or `write`, refusing an option that it does not take."""
-    parameters = inspect.signature(function).parameters.values()
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-        known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-        for name in options:
-            if name not in known:
-                fix = suggestion(name, known) if known else "leave it out"
-                raise InputError(f"the {format} format takes no option {name!r} here; {fix}")
+    known = option_names(function)
+    for name in options:
+        if name not in known:
+            fix = suggestion(name, known) if known else "leave it out"
+            verb = "reading" if function.__name__ == "read" else "writing"
+            raise InputError(f"{verb} the {format} format takes no option {name!r}; {fix}")
     return function(*args, **options)
+
+
+def option_names(function: Callable[..., Any]) -> list[str]:
+    """The options of a format's `read` or `write`: its keyword-only parameters."""
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]

@@ -64,11 +64,25 @@ def choose(config: ModelConfig, family: str | None = None, origin: object = None
     attempts = [attempt(config, FAMILIES[name]) for name in ([family] if family else FAMILIES)]
     if fitting := [a for a in attempts if not a.obstacles]:
         return min(fitting, key=lambda a: (a.family.model_type != origin, len(a.changes)))
+    opening = "this family cannot" if family else "no Hugging Face family can"
+    raise InputError(f"{opening} express the model: {_reasons(attempts)}")
+
+
+def fitting_families(config: ModelConfig) -> tuple[list[str], str | None]:
+    """The families that can express the model, the nearest first, or else what is in the way."""
+    attempts = [attempt(config, family) for family in FAMILIES.values()]
+    fitting = sorted((a for a in attempts if not a.obstacles), key=lambda a: len(a.changes))
+    if not fitting:
+        return [], f"no Hugging Face family: {_reasons(attempts)}"
+    return [a.family.model_type for a in fitting], None
+
+
+def _reasons(attempts: list[Attempt]) -> str:
+    """What is in the way of the two families that come nearest."""
     nearest = sorted(attempts, key=lambda a: (a.distance, len(a.obstacles)))[:2]
     reasons = [
         f"for {a.family.model_type}, {', and '.join(a.obstacles[:3])}"
         for a in nearest
         if a is nearest[0] or a.distance <= 2
     ]
-    opening = "this family cannot" if family else "no Hugging Face family can"
-    raise InputError(f"{opening} express the model: {'; '.join(reasons)}")
+    return "; ".join(reasons)

@@ -1,0 +1,93 @@
+"""`jaxmodel convert`: move weights between formats, one tensor at a time."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from jaxmodel.cli import _sources
+from jaxmodel.config import count_parameters
+from jaxmodel.console import Parser, positive_int, say
+from jaxmodel.errors import InputError
+from jaxmodel.files import local_path
+from jaxmodel.formats import folders
+from jaxmodel.formats.assets import ORIGIN
+from jaxmodel.formats.megatron import checkpoint as megatron
+from jaxmodel.formats.stored import Assets, StoredModel
+
+
+def main(words: list[str]) -> None:
+    args = _parser().parse_args(words)
+    options = _write_options(args)
+    if args.overwrite and _holds(args.dest, args.source):
+        raise InputError(f"replacing {args.dest} would delete {args.source}; name a new folder")
+    stored = _sources.open_run(args.source, args)
+    stored = stored or folders.open_model(args.source, **_sources.read_options(args))
+    stored = stored.with_rope_length(args.rope_length)
+    if args.tokenizer is not None:
+        stored = _with_tokenizer(stored, args.tokenizer)
+    if args.dtype:
+        stored = folders.cast(stored, args.dtype)
+    folders.write_model(stored, args.dest, format=args.to, overwrite=args.overwrite, **options)
+    say(f"wrote {count_parameters(stored.config):,} parameters to {args.dest} ({args.to})")
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "jaxmodel convert",
+        "Move weights between formats, one tensor at a time. The source's format is detected.",
+        "jaxmodel convert runs/tiny tiny-hf --to hf --dtype bfloat16",
+    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a run folder, a model folder of any format, or a hub id")
+    add("dest", metavar="DEST", help="the folder to write; it appears whole or not at all")
+    add("--to", choices=folders.WRITABLE, default="native", help="the format to write (native)")
+    add("--overwrite", action="store_true", help="replace DEST and all that it holds")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="the weights' type (as stored); routers and the scan's decays stay float32",
+    )
+    add("--tokenizer", metavar="SOURCE", help="put in that of a folder or a hub id, or 'bytes'")
+    add(
+        "--rope-length",
+        type=positive_int,
+        metavar="N",
+        help="the length that selects longrope's factors and the dynamic base",
+    )
+    add("--family", metavar="MODEL_TYPE", help="with --to hf (the source's, or the nearest)")
+    add(
+        "--safetensors",
+        action="store_true",
+        help="with --to blackmamba, in place of pytorch_model.bin",
+    )
+    _sources.add_arguments(parser)
+    return parser
+
+
+def _write_options(args: argparse.Namespace) -> dict[str, Any]:
+    by_format = {
+        "hf": {} if args.family is None else {"family": args.family},
+        "blackmamba": {"safetensors": True} if args.safetensors else {},
+        "megatron": _sources.given(args, megatron.write),
+    }
+    for format, options in by_format.items():
+        if options and format != args.to:
+            raise InputError(f"--{next(iter(options)).replace('_', '-')} needs --to {format}")
+    return by_format.get(args.to, {})
+
+
+def _holds(folder: str, other: str) -> bool:
+    inner = local_path(other)
+    return inner.exists() and inner.resolve().is_relative_to(local_path(folder).resolve())
+
+
+def _with_tokenizer(stored: StoredModel, source: str) -> StoredModel:
+    from jaxmodel.formats.tokenizer import Tokenizer, load_assets
+
+    assets = load_assets(source)
+    size, rows = Tokenizer(assets).vocab_size, stored.config.vocab_size
+    if size > rows:
+        raise InputError(f"--tokenizer {source} has {size} tokens, and the model only {rows}")
+    files = [file for file in assets.files if file[0] != ORIGIN]
+    files += [file for file in stored.assets.files if file[0] == ORIGIN]
+    return dataclasses.replace(stored, assets=Assets(tuple(sorted(files))))

@@ -1,0 +1,130 @@
+"""`jaxmodel describe`: a model's layers and sizes, without loading its weights."""
+
+import argparse
+import collections
+import json
+from typing import Any
+
+from jaxmodel.cli import _sources
+from jaxmodel.config import (
+    AttentionConfig,
+    Mamba1Config,
+    Mamba2Config,
+    MLPConfig,
+    ModelConfig,
+    MoEConfig,
+    RunConfig,
+    count_parameters,
+    preset,
+)
+from jaxmodel.config.dense import BranchConfig
+from jaxmodel.config.patterns import SYMBOLS
+from jaxmodel.config.weights import branch_specs
+from jaxmodel.console import Parser
+from jaxmodel.errors import InputError
+from jaxmodel.formats import folders
+
+
+def main(words: list[str]) -> None:
+    parser = Parser(
+        "jaxmodel describe",
+        "Show a model's layers and sizes, and the Hugging Face family that it exports to.\n"
+        "A folder's tensors are checked; of a hub model, only the config is fetched.",
+        "jaxmodel describe HuggingFaceTB/SmolLM2-135M-Instruct",
+    )
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("model", metavar="MODEL", nargs="?", help="a run folder, a model folder or a hub id")
+    add("--preset", metavar="NAME", help="describe a preset's model")
+    add("--config", metavar="FILE", help="describe the model of a TOML config")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _sources.add_arguments(parser, writing=False)
+    args = parser.parse_args(words)
+    format, config = _open(args)
+    facts = _facts(format, config)
+    print(json.dumps(facts, indent=2) if args.json else _table(facts, config))
+
+
+def _open(args: argparse.Namespace) -> tuple[str, ModelConfig]:
+    options = _sources.read_options(args)
+    if args.model is not None:
+        run = _sources.open_run(args.model, args)
+        return ("run", run.config) if run else folders.open_config(args.model, **options)
+    if options or args.step:
+        raise InputError(f"--{next(iter(options), 'step').replace('_', '-')} needs a MODEL")
+    if args.preset is not None:
+        return "preset", preset(args.preset).model
+    return "config", RunConfig.from_toml(args.config).model
+
+
+def _facts(format: str, config: ModelConfig) -> dict[str, Any]:
+    from jaxmodel.formats.hf.export import fitting_families
+
+    families, obstacle = fitting_families(config)
+    return {
+        "format": format,
+        "parameters": count_parameters(config),
+        "active_parameters": count_parameters(config, active=True),
+        "layers": [layer.name for layer in config.stack],
+        "hf_families": families,
+        "hf_obstacle": obstacle,
+        "config": config.to_dict(),
+    }
+
+
+def _table(facts: dict[str, Any], config: ModelConfig) -> str:
+    total, active = facts["parameters"], facts["active_parameters"]
+    rows = [
+        ("format", facts["format"]),
+        ("parameters", f"{total:,}" + (f" ({active:,} for each token)" if active < total else "")),
+        ("memory", f"{_size(4 * total)} in float32, {_size(2 * total)} in bfloat16"),
+        ("hidden size", str(config.hidden_size)),
+        ("vocabulary", f"{config.vocab_size}, {'tied' if config.tied_head else 'untied'} head"),
+        ("max length", str(config.max_length or "none")),
+        ("layers", f"{len(config.stack)}: {_pattern(facts['layers'])}"),
+    ]
+    branches = collections.Counter(branch for layer in config.stack for branch in layer.branches)
+    for branch, count in branches.items():
+        size = sum(spec.size for spec in branch_specs(config, branch).values() if spec.trainable)
+        rows.append((f"  {count} x {branch.kind}", f"{_summary(branch)}; {size:,} parameters each"))
+    rows.append(("exports to", ", ".join(facts["hf_families"]) or facts["hf_obstacle"]))
+    width = max(len(label) for label, _ in rows) + 2
+    return "\n".join(f"{label:<{width}}{text}" for label, text in rows)
+
+
+def _size(count: int) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"
+
+
+def _pattern(names: list[str]) -> str:
+    """The shortest period of the layers, and how often it repeats."""
+    count = len(names)
+    period = next(n for n in range(1, count + 1) if names[:n] * (count // n) == names)
+    symbols = {kind: symbol for symbol, kind in SYMBOLS.items()}
+    if set(names) <= set(symbols):
+        text = "".join(symbols[name] for name in names[:period])
+    else:
+        text = ", ".join(names[:period])
+    return text if period == count else f"({text}) x {count // period}"
+
+
+def _summary(branch: BranchConfig) -> str:
+    match branch:
+        case AttentionConfig(rope=rope):
+            scaling = f" {rope.scaling.kind}" if rope and rope.scaling else ""
+            rotary = f"rotary{scaling} on {rope.width}" if rope else "no rotary"
+            return f"{branch.heads} heads of {branch.head_dim}, {branch.kv_heads} KV, {rotary}"
+        case Mamba2Config():
+            heads = f"{branch.heads} heads of {branch.head_dim}"
+            return f"{heads}, state {branch.d_state}, groups {branch.groups}"
+        case Mamba1Config():
+            return f"{branch.d_inner} channels, state {branch.d_state}"
+        case MLPConfig():
+            return f"width {branch.width}, {'gated ' if branch.gated else ''}{branch.activation}"
+        case MoEConfig():
+            shared = f", shared {branch.shared.width}" if branch.shared else ""
+            chosen = f"top {branch.router.top_k} of {branch.experts} by {branch.router.score}"
+            return f"{chosen}, {_summary(branch.expert)}{shared}"
+    return branch.kind
