@@ -33,7 +33,15 @@ class Cache:
             raise InputError(
                 f"batch_size ({batch_size}) and max_length ({max_length}) must be at least 1"
             )
-        self.states = [layer.empty_states(batch_size, max_length) for layer in layers]
+        try:
+            self.states = [layer.empty_states(batch_size, max_length) for layer in layers]
+        except RuntimeError as error:
+            if "memory" not in str(error):  # A CPU has no error class of its own for this.
+                raise
+            raise InputError(
+                f"{device} has no memory for a cache of {batch_size} x {max_length} tokens; "
+                "ask for fewer tokens or rows"
+            ) from None
         self._layout = [(layer.config, layer.dtype) for layer in layers]
         self.max_length = max_length
         self.length, self.start, self.segment = (

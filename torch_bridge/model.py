@@ -56,8 +56,7 @@ class Model(Weighted):
         specs = weight_specs(config)
         super().__init__(source, {name: spec for name, spec in specs.items() if "." not in name})
         self.config, self.assets, self._ranks = config, source.stored.assets, source.ranks
-        if source.device.type == "cpu":
-            self._head.data = self._head.T.contiguous().T  # (in, out) in memory, as `Linear` says
+        self._rejoin()
         self._layers = [
             Layer(source.under(f"layers.{index}"), layer)
             for index, layer in enumerate(config.stack)
@@ -184,6 +183,11 @@ class Model(Weighted):
             prefill_chunk=prefill_chunk,
         )
         return generation.generate(self, to_tensor(tokens), mask, sampling, on_token)
+
+    def _rejoin(self) -> None:
+        """On a CPU the head lies (in, out) in memory, like every `Linear`."""
+        head = self._head.data
+        self._head.data = head.T.contiguous().T if head.is_cpu else head.contiguous()
 
     def _read(self, tokens: Tensor, mask: Any, cache: Cache) -> Float[Tensor, "batch hidden"]:
         """Add tokens that are known to be valid to the cache, and give the last hidden state."""

@@ -140,3 +140,5 @@ def test_bad_caches():
         model([[1]], cache=model_of("hybrid").init_cache(1, 4))
     with pytest.raises(InputError, match="at least 1"):
         model.init_cache(1, 0)
+    with pytest.raises(InputError, match="no memory for a cache"):
+        model.init_cache(1, 2**54)

@@ -50,6 +50,33 @@ def test_every_weight_is_live_in_a_copy_too(name):
     assert torch.equal(model(tokens).logits, want)
 
 
+def test_moving_and_replacing_weights():
+    moved = build("hybrid").to("meta")
+    assert moved(random_tokens(1, 3)).logits.is_meta
+    with torch.inference_mode():
+        model = build("hybrid")
+        model.load_state_dict({name: 0 * weight for name, weight in model.weights().items()})
+        assert not model(random_tokens(1, 3)).logits.any()
+        with pytest.raises(InputError, match="cannot be replaced"):
+            model.layers[0].mamba2.x_proj = torch.nn.Parameter(torch.zeros(1))
+
+
+@every_model
+def test_no_call_reads_a_value_on_the_device(name):
+    """Meta tensors have no values, so each read raises."""
+    config = CONFIGS[name].with_branches(MoEConfig, router={"capacity_factor": 1})
+    model, mask = build(config).to("meta"), np.array([[0, 1, 1, 1], [1, 1, 1, 1]], bool)
+    cache = model.init_cache(2, 9)
+    model(random_tokens(2, 4), mask=mask, segment_ids=mask, cache=cache)
+    model(torch.tensor(random_tokens(2, 1), device="meta"), cache=cache)
+
+
+def test_a_cast_spares_the_rotary_frequencies():
+    model, tokens = build(CONFIGS["hybrid"].replace(pattern="*"), dtype="bfloat16"), [[1, 2, 3]]
+    want = model(tokens, positions=[[0, 3000, 4096]]).logits
+    assert torch.equal(model.bfloat16()(tokens, positions=[[0, 3000, 4096]]).logits, want)
+
+
 def test_joined_weights_are_stored_once():
     attention = build("hybrid").layers[2].attention
     joined = attention.q_proj, attention.k_proj, attention.v_proj

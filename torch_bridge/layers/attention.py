@@ -1,5 +1,8 @@
 """Causal grouped-query attention, with rotary embeddings and a cache written in place."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -26,6 +29,11 @@ class Rotary(nn.Module):
         frequencies, self._magnitude = config.table(head_dim, seq_len)
         self._ops, self._interleaved, self._key = ops, config.interleaved, frequencies.tobytes()
         self.register_buffer("frequencies", torch.tensor(frequencies).to(device), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a move, but no cast: a 16-bit frequency is radians off at position 4096."""
+        self.frequencies = self.frequencies.to(fn(self.frequencies).device)
+        return self
 
     def forward(self, x: Heads, call: Call) -> Heads:
         if self._key not in call.shared:

@@ -99,6 +99,11 @@ class Weighted(nn.Module):
         for name, parameter in self._own.items():
             self.register_parameter(name, parameter)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if self._own.get(name, param) is not param:
+            raise InputError(f"{name} cannot be replaced; copy the new values into it")
+        super().register_parameter(name, param)
+
     def _join(self, names: Sequence[str], shape: tuple[int, ...]) -> Joined:
         self._joined.append(Joined([self._own[name] for name in names], shape))
         return self._joined[-1]
@@ -117,6 +122,11 @@ class Weighted(nn.Module):
                     "pass dtype= to load instead"
                 )
         super()._apply(fn, recurse)
+        for name, parameter in self._own.items():
+            # Between some devices PyTorch makes new parameters, and we hold on to the old ones.
+            if (moved := self._parameters[name]) is not parameter:
+                torch.utils.swap_tensors(parameter, moved)
+                self._parameters[name] = parameter
         self._rejoin()
         return self
 
