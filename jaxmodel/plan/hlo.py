@@ -62,8 +62,8 @@ def executed(text: str) -> Iterator[tuple[Instruction, int]]:
             yield instruction, count
             times = count
             if instruction.opcode == "while":
-                condition = instruction.attribute(r"condition=%([\w.-]+)")
-                times *= _trips(instruction, _parse(condition, bodies[condition]))
+                parts = (instruction.attribute(rf"{p}=%([\w.-]+)") for p in ("condition", "body"))
+                times *= _trips(instruction, *(_parse(part, bodies[part])[-1] for part in parts))
             callees = _CALLS.findall(instruction.rest)
             callees += re.findall(r"%([\w.-]+)", instruction.attribute(r"computations=\{(.*?)\}"))
             for callee in callees if times else ():
@@ -86,15 +86,25 @@ def _parse(computation: str, body: str) -> list[Instruction]:
     return list(found.values())
 
 
-def _trips(loop: Instruction, condition: list[Instruction]) -> int:
-    """A scan counts from zero up to a constant. A loop whose length is data counts once."""
+def _trips(loop: Instruction, test: Instruction, results: Instruction) -> int:
+    """A counter runs up to a constant. A loop whose length is data counts once."""
     if loop.origin.endswith(_EXTRA_ROUNDS):
         return 0
     if known := loop.attribute(r'"known_trip_count":\{"n":"([0-9]+)"'):
         return int(known)
-    test = condition[-1]
-    if test.opcode == "compare" and "direction=LT" in test.rest:
-        bound = test.operands[1]
-        if bound.opcode == "constant" and bound.argument.isdigit():
-            return int(bound.argument)
-    return 1
+    if test.opcode != "compare" or "direction=LT" not in test.rest:
+        return 1
+    counter, bound = test.operands
+    place = counter.attribute(r"index=([0-9]+)")
+    if bound.opcode != "constant" or not place:
+        return 1
+    # The compiler's own loops, which overlap a matmul with its gather, step by two.
+    first, step = (_constant_part(x.operands[int(place)]) for x in (loop.operands[0], results))
+    return -(-(int(bound.argument) - first) // max(step, 1))
+
+
+def _constant_part(value: Instruction) -> int:
+    """The constants in a sum."""
+    if value.opcode in ("add", "copy"):
+        return sum(map(_constant_part, value.operands))
+    return int(value.argument) if value.opcode == "constant" else 0
