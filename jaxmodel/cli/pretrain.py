@@ -138,6 +138,15 @@ def _world_size(asked: int | None, fewest: int) -> int:
     return asked or (fewest if simulated else found)
 
 
+def _require_exportable(model: ModelConfig) -> None:
+    from jaxmodel.formats.hf.export import choose
+
+    try:
+        choose(model)
+    except InputError as error:
+        raise InputError(f"--enable-mg2hf-convert: {error}") from None
+
+
 def _describe(config: RunConfig) -> dict[str, Any]:
     return {
         "parameters": count_parameters(config.model),
@@ -167,6 +176,8 @@ def main(words: list[str]) -> int:
         _runtime.prepare(fewest, hosts=hosts)
         devices = _world_size(devices, fewest)
     config = read_run(flags, devices=devices, launch=not args.dry_run)
+    if folders.export:
+        _require_exportable(config.model)
     flags.report_unused()
     if args.dry_run:
         print(json.dumps(_describe(config), indent=2))

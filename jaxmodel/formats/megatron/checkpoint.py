@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.config._base import require
 from jaxmodel.console import positive_int
 from jaxmodel.errors import InputError, notice, suggestion
@@ -71,7 +71,8 @@ def read(
     try:
         words = saved.saved_words(arguments, overridden=given) + words
         flags = Flags(words + _spec(Flags(words), files.keys, trainer))
-        config = read_model(flags, vocab_size=rows)
+        # How the files were laid out should not tie the model to a placement on a mesh.
+        config = read_model(flags, vocab_size=rows).with_branches(MoEConfig, placement="auto")
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
 

@@ -4,6 +4,7 @@ PyTorch's own reader unpickles `.metadata` without restriction and fills a whole
 once, so it is not used.
 """
 
+import collections
 import dataclasses
 import functools
 import io
@@ -72,6 +73,7 @@ class DistributedFiles:
         self._parts = self._whole_parts()
         self.keys = list(self._parts)
         self._load = functools.lru_cache(_CACHED_CHUNKS)(self._load_chunk)
+        self._chunks_at = functools.cache(self._index_chunks)
 
     def vocab_size(self) -> int:
         require(names.EMBEDDING in self._parts, f"{self.source} lacks the tensor {names.EMBEDDING}")
@@ -90,10 +92,10 @@ class DistributedFiles:
         return Tensors(self.source, shapes, read), 1, 1
 
     def _check(self, key: str, shape: Shape, chunks: list[_Chunk]) -> None:
-        inside = all(
-            len(chunk.corner) == len(chunk.shape) == len(shape)
-            and all(0 <= a <= a + n <= m for a, n, m in zip(chunk.corner, chunk.shape, shape))  # noqa: B905
+        inside = all(len(c.corner) == len(c.shape) == len(shape) for c in chunks) and all(
+            0 <= start <= start + size <= end
             for chunk in chunks
+            for start, size, end in zip(chunk.corner, chunk.shape, shape, strict=True)
         )
         require(
             shape and inside and 0 < sum(math.prod(c.shape) for c in chunks) == math.prod(shape),
@@ -143,13 +145,11 @@ class DistributedFiles:
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     def _read(self, part: _Part) -> np.ndarray:
-        shape, chunks = self._stored[part.key]
-        lead = len(part.index)
+        shape, lead = self._stored[part.key][0], len(part.index)
         boxes = {}
-        for chunk in chunks:
+        for chunk in self._chunks_at(part.key, lead)[part.index]:
             within = tuple(i - at for i, at in zip(part.index, chunk.corner, strict=False))
-            if all(0 <= i < size for i, size in zip(within, chunk.shape, strict=False)):
-                boxes[chunk.corner[lead:]] = self._load(part.key, chunk)[within]
+            boxes[chunk.corner[lead:]] = self._load(part.key, chunk)[within]
         require(
             sum(box.size for box in boxes.values()) == math.prod(shape[lead:]),
             f"{self.source}: the chunks of {part.key} overlap; restore the checkpoint",
@@ -158,6 +158,15 @@ class DistributedFiles:
         for corner, box in boxes.items():
             whole[tuple(slice(a, a + n) for a, n in zip(corner, box.shape, strict=True))] = box
         return whole
+
+    def _index_chunks(self, key: str, lead: int) -> dict[Shape, list[_Chunk]]:
+        """The chunks that reach each index of the stacked axes. There may be thousands."""
+        index = collections.defaultdict(list)
+        for chunk in self._stored[key][1]:
+            spans = [range(a, a + n) for a, n in zip(chunk.corner, chunk.shape, strict=True)]
+            for at in itertools.product(*spans[:lead]):
+                index[at].append(chunk)
+        return index
 
     def _load_chunk(self, key: str, chunk: _Chunk) -> np.ndarray:
         torch, path = pickles.import_torch(), self._folder / chunk.file

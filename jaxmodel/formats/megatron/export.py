@@ -19,8 +19,9 @@ from jaxmodel.config import (
 from jaxmodel.config._base import require
 from jaxmodel.config.dense import BranchConfig
 from jaxmodel.config.patterns import SYMBOLS
-from jaxmodel.errors import InputError
+from jaxmodel.errors import InputError, notice
 from jaxmodel.formats.megatron.compare import first_difference, plainest_router
+from jaxmodel.formats.megatron.flags import FLAGS
 from jaxmodel.formats.megatron.model import DT_LIMITS, MAMBA_SPECS, Trainer, model_config
 from jaxmodel.formats.megatron.saved import as_words
 
@@ -48,9 +49,9 @@ def describe(config: ModelConfig, trainer: Trainer | None) -> tuple[Values, Trai
     for kind, values_of in _BRANCHES.items():
         for branch in list(config.branches(kind))[:1]:
             values |= values_of(branch, config)
+    special = [FLAGS[key].name for key in _MINDSPEED_ONLY if values.get(key)]
     if trainer is None:
         mixer = next(config.branches(Mamba2Config), None)
-        special = any(values.get(key) for key in _MINDSPEED_ONLY)
         clamped = mixer.dt_limit == DT_LIMITS["mindspeed"] if mixer else special
         trainer = "mindspeed" if clamped else "megatron"
     if re.fullmatch(r"(\*[-E])+", pattern):
@@ -69,6 +70,10 @@ def describe(config: ModelConfig, trainer: Trainer | None) -> tuple[Values, Trai
             )
             values |= {"mamba_expand": None, "mamba_chunk_size": None, "mamba_num_heads": heads}
     _require_same(config, values, trainer)
+    if trainer == "megatron" and special:
+        notice(f"Megatron lacks MindSpeed's {', '.join(special)}, so it cannot run this as it is")
+    if trainer == "mindspeed" and "E" in values.get("hybrid_override_pattern", ""):
+        notice("MindSpeed's Mamba stack has no layers of experts, so it cannot run this as it is")
     return values, trainer
 
 

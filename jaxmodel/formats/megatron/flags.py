@@ -70,7 +70,7 @@ def naming(**flag_of_field: str) -> Iterator[None]:
 def _parse(words: Sequence[str]) -> Iterator[tuple[str, Any]]:
     runs: list[list[str]] = []
     for word in map(str, words):
-        if word.startswith("--"):
+        if re.match(r"--(?![-ME*|]*$)", word):  # A layer pattern may begin with two MLPs.
             runs.append(word.split("=", 1))
         elif runs:
             runs[-1].append(word)

@@ -99,7 +99,8 @@ def read_model(flags: Flags, *, vocab_size: int | None = None) -> ModelConfig:
     if "-" in pattern:
         fields["mlp"] = _mlp(flags, hidden)
     if "E" in pattern:
-        fields["moe"] = read_moe(flags, _mlp(flags, hidden))
+        width = flags.moe_intermediate_size or flags.moe_ffn_hidden_size
+        fields["moe"] = read_moe(flags, _mlp(flags, hidden, width))
     learned = position_type(flags) == "learned_absolute"
     if learned:
         flags.needed("max_position_embeddings", "--position-embedding-type learned_absolute")
@@ -174,7 +175,7 @@ def _attention(flags: Flags, hidden: int, norm: NormConfig) -> AttentionConfig:
         )
 
 
-def _mlp(flags: Flags, hidden: int) -> MLPConfig:
+def _mlp(flags: Flags, hidden: int, width: int | None = None) -> MLPConfig:
     gated, bias = flags.swiglu, not flags.disable_bias_linear
     require(not (gated and flags.squared_relu), "give --swiglu or --squared-relu, not both")
     activation: Activation
@@ -182,6 +183,7 @@ def _mlp(flags: Flags, hidden: int) -> MLPConfig:
         activation = "silu" if gated else "relu2"
     else:
         activation = "gelu_tanh" if bias and not flags.no_bias_gelu_fusion else "gelu"
-    width = flags.ffn_hidden_size or (8 * hidden // 3 // 64 * 64 if gated else 4 * hidden)
+    default = 8 * hidden // 3 // 64 * 64 if gated else 4 * hidden
+    width = width or flags.ffn_hidden_size or default
     with naming(width="--ffn-hidden-size"):
         return MLPConfig(width=width, activation=activation, gated=gated, bias=bias)

@@ -25,7 +25,7 @@ def expert_layers(flags: Flags, layers: int) -> list[bool]:
 def read_moe(flags: Flags, mlp: MLPConfig) -> MoEConfig:
     experts = flags.needed("num_experts", "a layer of experts")
     require(not mlp.bias, "--num-experts allows no linear bias; add --disable-bias-linear")
-    width = flags.moe_intermediate_size or flags.moe_ffn_hidden_size or mlp.width
+    width = mlp.width
     shared, count = flags.moe_shared_expert_intermediate_size, flags.n_shared_experts
     require(
         not (shared and count) or shared == count * width,
@@ -43,7 +43,7 @@ def read_moe(flags: Flags, mlp: MLPConfig) -> MoEConfig:
         router = _router(flags)
         return MoEConfig(
             experts=experts,
-            expert=mlp.replace(width=width),
+            expert=mlp,
             router=router,
             shared=mlp.replace(width=shared) if shared else None,
             shared_gate=bool(shared) and flags.shared_expert_gate,

@@ -67,15 +67,17 @@ def without_cuda():
 def hybrid_spec():
     """Upstream's Mamba stack, with its own plain modules in place of Transformer Engine's."""
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.ssm import mamba_block, mamba_layer, mamba_mixer, mlp_layer
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
     from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
+    engine = types.SimpleNamespace(TENorm=WrappedTorchNorm)
+    sys.modules["megatron.core.extensions.transformer_engine"] = engine
+    from megatron.core.ssm import mamba_block, mamba_layer, mamba_mixer, mlp_layer
+
     def some(*names):
         return TransformerLayerSubmodules(**{name: getattr(block, name) for name in names})
 
-    mamba_block.TENorm = WrappedTorchNorm
     block = get_gpt_layer_local_spec(normalization="RMSNorm").submodules
     linears = mamba_mixer.MambaMixerSubmodules(ColumnParallelLinear, RowParallelLinear)
     mixer = ModuleSpec(mamba_mixer.MambaMixer, {"use_mem_eff_path": False}, linears)
@@ -98,11 +100,14 @@ def build(job):
 
     activation = functional.silu if job["config"].get("gated_linear_unit") else functional.gelu
     config = TransformerConfig(
-        **job["config"],
+        **job["config"] | {"expert_model_parallel_size": 1},
         activation_func=activation,
         use_cpu_initialization=True,
         pipeline_dtype=torch.float32,
     )
+    # Set late: the config ties it to sequence parallelism, which only training needs, and which
+    # upstream's plain norm lacks.
+    config.expert_model_parallel_size = job["config"].get("expert_model_parallel_size", 1)
     ends = {
         "pre_process": mpu.is_pipeline_first_stage(),
         "post_process": mpu.is_pipeline_last_stage(),
@@ -138,7 +143,7 @@ def save_distributed(chunks, folder, arguments):
     class Synchronous(strategy.TorchDistSaveShardedStrategy):
         def save(self, sharded, path):
             keyed = strategy._replace_state_dict_keys_with_sharded_keys(sharded, True)[0]
-            planner = strategy.MCoreSavePlanner(dedup_replicated_tensors=False)
+            planner = strategy.MCoreSavePlanner(flatten_state_dict=False)
             state = strategy.mcore_to_pyt_state_dict(keyed, False)
             checkpoint.save(state, checkpoint_id=path, planner=planner)
 

@@ -1,6 +1,7 @@
-"""Small models that Megatron's flags can express, and comparisons of their weights."""
+"""Small models that Megatron's flags can express, and helpers for their checkpoints."""
 
 import numpy as np
+import torch
 
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.megatron import model_config
@@ -31,3 +32,14 @@ def assert_same_weights(got, want):
     assert weight_specs(got.config).keys() == weight_specs(want.config).keys()
     for name in weight_specs(want.config):
         np.testing.assert_array_equal(got.read(name), want.read(name), name, strict=True)
+
+
+def edit(folder, change, ranks="*"):
+    for path in folder.glob(f"release/mp_rank_{ranks}/*.pt"):
+        saved = torch.load(path, weights_only=False)
+        change(saved)
+        torch.save(saved, path)
+
+
+def drop_arguments(folder):
+    edit(folder, lambda saved: saved.pop("args"))

@@ -1,0 +1,151 @@
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jaxmodel.checkpoint.runs import RunFolder, open_run
+from jaxmodel.cli import _runtime
+from jaxmodel.cli.main import main
+from jaxmodel.config import MeshConfig, RunConfig
+from jaxmodel.data.indexed import write_indexed
+from jaxmodel.formats import open_model, write_model
+from jaxmodel.formats.megatron import model_config
+from tests.formats.megatron.models import drop_arguments
+from tests.support import random_stored
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+SMALL = """--hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 4 --num-query-groups 2
+    --kv-channels 8 --padded-vocab-size 32 --seq-length 16 --global-batch-size 4 --train-iters 20
+    --lr 0.02 --eval-iters 1 --split 8,2 """
+SCALED_DOWN = {
+    "mamba2_hybrid": (
+        """--num-layers 3 --hybrid-attention-ratio 0.3 --hybrid-mlp-ratio 0.3 --mamba-head-dim 8
+        --mamba-state-dim 4 --mamba-num-groups 2 --mamba-chunk-size 8
+        --tensor-model-parallel-size 2""",
+        "tp=2",
+    ),
+    "longrope": (
+        """--num-layers 1 --long-factor 1,2,3,4 --short-factor 1,1,1,2 --eod-id 31
+        --rope-scaling-original-max-position-embeddings 8 --context-parallel-size 2""",
+        "cp=2",
+    ),
+    "moe_tp_extend_ep": (
+        """--num-layers 1 --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 8
+        --expert-model-parallel-size 2""",
+        "tp=2,ep=2",
+    ),
+}
+TINY = """--num-layers 1 --hidden-size 8 --ffn-hidden-size 8 --num-attention-heads 2 --swiglu
+    --normalization RMSNorm --disable-bias-linear --position-embedding-type rope --hidden-dropout 0
+    --attention-dropout 0 --padded-vocab-size 32 --max-position-embeddings 8 --seq-length 8
+    --micro-batch-size 2 --lr 0.01 --lr-decay-style constant --eval-iters 0 --train-iters 2 """
+
+
+@pytest.fixture(autouse=True)
+def _shared_backend(monkeypatch):
+    """A command must not choose the device count or a compilation cache for all later tests."""
+    jax.devices()
+    monkeypatch.setattr(_runtime, "_keep_compilations", lambda: None)
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    """Documents that count upwards and end with the token 31."""
+    prefix = tmp_path_factory.mktemp("data") / "count_text_document"
+    with write_indexed(prefix, np.uint16) as add:
+        for start in np.random.default_rng(0).integers(24, size=100):
+            add(np.arange(start, 32))
+    return prefix
+
+
+def script_words(name, tmp_path, **variables):
+    """The words that a script passes to `jaxmodel`, caught by a command of that name."""
+    (tmp_path / "jaxmodel").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "jaxmodel").chmod(0o755)
+    environment = os.environ | variables | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    command = ["bash", EXAMPLES / f"pretrain_{name}.sh"]
+    return subprocess.check_output(command, env=environment, text=True).splitlines()
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("longrope", 3_821_079_552), ("moe_tp_extend_ep", 30_532_122_624)]
+)
+def test_a_dry_run_counts_the_published_models_parameters(tmp_path, name, parameters):
+    check = "import sys; assert not {'jax', 'torch', 'tokenizers'} & set(sys.modules)"
+    code = f"from jaxmodel.cli.main import main; assert main() == 0; {check}"
+    words = [*script_words(name, tmp_path), "--tokenizer-name-or-path", "/no/such", "--dry-run"]
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, check=True)
+    described = json.loads(done.stdout)
+    assert described["parameters"] == parameters
+    assert RunConfig.from_dict(described["config"]).mesh.devices == described["devices"]
+    assert done.stderr.count(b"--use-flash-attn") == 1
+    assert b"--save" not in done.stderr
+
+
+@pytest.mark.parametrize("name", SCALED_DOWN)
+def test_the_example_scripts_train(tmp_path, corpus, name):
+    flags, mesh = SCALED_DOWN[name]
+    words = script_words(name, tmp_path, DATA_PATH=str(corpus), SAVE_DIR=str(tmp_path / "run"))
+    assert main(words + (SMALL + flags).split()) == 0
+    lines = metrics(tmp_path / "run")
+    assert len(lines) == 20
+    assert lines[0]["loss"] == pytest.approx(math.log(32), abs=0.1)
+    assert lines[-1]["loss"] < 1.5
+    assert RunFolder(tmp_path / "run").read_record().config.mesh == MeshConfig.parse(mesh)
+
+
+def pretrain(corpus, flags):
+    return main(["pretrain", *f"{TINY} --data-path {corpus} --save-interval 2 {flags}".split()])
+
+
+def test_load_continues_or_fine_tunes(tmp_path, corpus):
+    a, b, c, d = (tmp_path / name for name in "abcd")
+    assert pretrain(corpus, f"--save {a} --load {a} --train-iters 4") == 0
+    whole = [line["loss"] for line in metrics(a)]
+    RunFolder(a).delete(4)
+    assert pretrain(corpus, f"--save {b} --load {a} --train-iters 4") == 0
+    assert [line["loss"] for line in metrics(b)] == whole[2:]
+    assert pretrain(corpus, f"--save {c} --load {a} --train-iters 4 --no-load-optim") == 0
+    assert metrics(c)[0]["loss"] == whole[2]
+    assert metrics(c)[1]["loss"] != whole[3]
+    assert pretrain(corpus, f"--save {d} --load {a} --finetune") == 0
+    assert metrics(d)[0]["step"] == 1
+    assert metrics(d)[0]["loss"] < whole[0]
+
+
+def test_a_megatron_checkpoint_goes_in_and_hugging_face_comes_out(tmp_path, corpus, capsys):
+    stored = random_stored(model_config(f"{TINY} --padded-vocab-size 30".split()))
+    write_model(stored, tmp_path / "in", format="megatron", tp=2)
+    drop_arguments(tmp_path / "in")
+    flags = f"--load {tmp_path / 'in'} --save {tmp_path / 'run'} --lr 0 --enable-mg2hf-convert"
+    assert pretrain(corpus, flags) == 0
+    assert "starts at step 0" in capsys.readouterr().err
+    for result in (open_run(tmp_path / "run"), open_model(tmp_path / "run" / "hf_2")):
+        assert np.array_equal(result.read("layers.1.mlp.up"), stored.read("layers.1.mlp.up"))
+        assert np.array_equal(result.read("embedding")[:30], stored.read("embedding"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--load {tmp}/none --exit-on-missing-checkpoint", "holds no checkpoint"),
+        ("--eod-mask-loss", "--eod-id"),
+        ("--context-parallel-size 512", "512 devices"),
+        ("--data-path {tmp}/none", "none"),
+        ("--enable-mg2hf-convert --position-embedding-type learned_absolute", "--enable-mg2hf"),
+    ],
+)
+def test_a_bad_launch_writes_nothing(tmp_path, corpus, capsys, flags, message):
+    assert pretrain(corpus, f"--save {tmp_path}/run {flags.format(tmp=tmp_path)}") == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not list(tmp_path.iterdir())
