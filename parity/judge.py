@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import Mamba2Config, ModelConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.stored import StoredModel
 from parity import metrics
@@ -126,6 +126,11 @@ def judge(
         notes.append(
             f"{candidate.name} does not show its choice of experts in {', '.join(unseen)}."
         )
+    limited = any(
+        mixer.dt_limit != Mamba2Config.dt_limit for mixer in config.branches(Mamba2Config)
+    )
+    if limited and candidate.name == "transformers" and any(p.fails("cached") for p in points):
+        notes.append("transformers 5.27 applies dt_limit in its scan, but not when it decodes.")
     return Report(
         reference=recording.description,
         candidate=candidate.describe(),

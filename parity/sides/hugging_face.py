@@ -53,7 +53,10 @@ class Transformers:
                 write_model(stored, folder, format="hf")
                 self._description += ", exported"
             self._model = library.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=getattr(torch, dtype), trust_remote_code=False
+                folder,
+                dtype=getattr(torch, dtype),
+                experts_implementation="eager",  # The default refuses widths that are unaligned.
+                trust_remote_code=False,
             )
         self._model.to(device).eval()
         self._config, self._device = stored.config, device
@@ -130,7 +133,11 @@ class Transformers:
             self._taps = {}
             self._inputs = {n: torch.tensor(inputs[n][:, piece]) for n in names} if inputs else {}
             ids = torch.tensor(tokens[:, piece]).to(self._device, torch.long)
-            out = self._model(ids, use_cache=cached, **{keyword: cache})
+            options = {keyword: cache}
+            if "position_ids" in accepted:  # Left alone, Bamba restarts them in every call.
+                positions = torch.arange(piece.start, piece.stop, device=self._device)
+                options["position_ids"] = positions.expand_as(ids)
+            out = self._model(ids, use_cache=cached, **options)
             cache = out.get(keyword)
             traces.append(to_trace(self._taps | {"logits": out.logits}))
         return joined(traces)
