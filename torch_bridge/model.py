@@ -23,6 +23,7 @@ from torch_bridge.layers.dense import Aux, Hidden, Norm
 from torch_bridge.layers.layer import Layer
 from torch_bridge.layers.weights import Source, Weighted, scaled
 from torch_bridge.ops import Operators
+from torch_bridge.ops.matmul import arranged, matmul
 from torch_bridge.ranks import Ranks
 from torch_bridge.tensors import compute_dtype, to_array, to_tensor
 
@@ -147,7 +148,7 @@ class Model(Weighted):
 
     def project(self, hidden: Float[Tensor, "... hidden"]) -> Float[Tensor, "... vocab"]:
         """The float32 logits of final hidden states."""
-        scores = (hidden @ self._head.T).float()
+        scores = matmul(hidden, self._head.T).float()
         if self.config.head_bias:
             scores = scores + self._own["head_bias"]
         return scaled(scores, self.config.logit_scale)
@@ -185,9 +186,10 @@ class Model(Weighted):
         return generation.generate(self, to_tensor(tokens), mask, sampling, on_token)
 
     def _rejoin(self) -> None:
-        """On a CPU the head lies (in, out) in memory, like every `Linear`."""
-        head = self._head.data
-        self._head.data = head.T.contiguous().T if head.is_cpu else head.contiguous()
+        if self._head.is_cpu:
+            self._head.data = arranged(self._head.data.T).T
+        else:  # An accelerator would copy a transposed table for each look-up.
+            self._head.data = self._head.data.contiguous()
 
     def _read(self, tokens: Tensor, mask: Any, cache: Cache) -> Float[Tensor, "batch hidden"]:
         """Add tokens that are known to be valid to the cache, and give the last hidden state."""

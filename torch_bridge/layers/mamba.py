@@ -53,7 +53,7 @@ class Mamba2(_Mixer[Mamba2Config]):
         super().__init__(source, config)
         sections = [f"{name}_proj" for name in ("z", "x", "B", "C", "dt")]
         self._in = self._linear(sections, self.hidden_size)
-        self._conv = self._linear(["x_conv", "B_conv", "C_conv"], config.d_conv)
+        self._conv = self._linear(["x_conv", "B_conv", "C_conv"], config.d_conv, matrix=False)
         self._out = self._linear(["out_proj"], config.d_ssm)
         self._widths = [config.d_ssm, sum(self._conv.weight.widths), config.heads]
         self._state_shape = (config.heads, config.head_dim, config.d_state)
@@ -120,7 +120,7 @@ class Mamba1(_Mixer[Mamba1Config]):
     def __init__(self, source: Source, config: Mamba1Config) -> None:
         super().__init__(source, config)
         self._in = self._linear(["x_proj", "z_proj"], self.hidden_size)
-        self._conv = self._linear(["x_conv"], config.d_conv)
+        self._conv = self._linear(["x_conv"], config.d_conv, matrix=False)
         self._select = self._linear(["dt_down", "B_proj", "C_proj"], config.d_inner)
         self._dt = self._linear(["dt_proj"], config.dt_rank)
         self._out = self._linear(["out_proj"], config.d_inner)

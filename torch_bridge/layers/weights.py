@@ -12,6 +12,7 @@ from jaxmodel.config.weights import Specs, WeightSpec
 from jaxmodel.errors import InputError
 from jaxmodel.formats.stored import StoredModel
 from torch_bridge.ops import Operators
+from torch_bridge.ops.matmul import arranged, matmul
 from torch_bridge.ranks import Ranks
 from torch_bridge.tensors import to_tensor
 
@@ -54,14 +55,17 @@ class Joined:
     is stored twice. Each part is reshaped to `shape`, and they meet along the last axis.
     """
 
-    def __init__(self, parts: Sequence[nn.Parameter], shape: tuple[int, ...]) -> None:
-        self._parts, self._shape = parts, shape
+    def __init__(
+        self, parts: Sequence[nn.Parameter], shape: tuple[int, ...], *, matrix: bool
+    ) -> None:
+        self._parts, self._shape, self._matrix = parts, shape, matrix
         self.widths = [part.reshape(shape).shape[-1] for part in parts]
         self.join()
 
     def join(self) -> None:
         with torch.no_grad():
-            self._whole = self._concatenated()
+            whole = self._concatenated()
+        self._whole = arranged(whole) if self._matrix else whole
         for part, view in zip(self._parts, self._whole.split(self.widths, -1), strict=True):
             part.data = view.view(part.shape)
 
@@ -75,13 +79,13 @@ class Joined:
 
 
 class Linear:
-    """A matmul and its optional bias. Weights are (in, out), which a CPU streams fastest."""
+    """A matmul and its optional bias."""
 
     def __init__(self, weight: Joined, bias: Joined | None) -> None:
         self.weight, self.bias = weight, bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = x @ self.weight()
+        y = matmul(x, self.weight())
         return y if self.bias is None else y + self.bias()
 
 
@@ -104,15 +108,17 @@ class Weighted(nn.Module):
             raise InputError(f"{name} cannot be replaced; copy the new values into it")
         super().register_parameter(name, param)
 
-    def _join(self, names: Sequence[str], shape: tuple[int, ...]) -> Joined:
-        self._joined.append(Joined([self._own[name] for name in names], shape))
+    def _join(
+        self, names: Sequence[str], shape: tuple[int, ...], *, matrix: bool = False
+    ) -> Joined:
+        self._joined.append(Joined([self._own[name] for name in names], shape, matrix=matrix))
         return self._joined[-1]
 
-    def _linear(self, names: Sequence[str], *leading: int) -> Linear:
+    def _linear(self, names: Sequence[str], *leading: int, matrix: bool = True) -> Linear:
         """These weights as one, with the axes `leading` (the inputs last) and one of outputs."""
         biases = [f"{name}_bias" for name in names]
         bias = self._join(biases, (*leading[:-1], -1)) if biases[0] in self._own else None
-        return Linear(self._join(names, (*leading, -1)), bias)
+        return Linear(self._join(names, (*leading, -1), matrix=matrix), bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for parameter in self._own.values():

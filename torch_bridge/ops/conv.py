@@ -49,15 +49,18 @@ def _convolve(
     past = len(weight) - 1
     length = inputs.shape[1] - past
     wide, weight = inputs.float(), weight.float()
-    y = wide[:, past:] * weight[past]
-    for tap in range(past):
-        shifted = wide[:, tap : tap + length]
-        if ids is not None:
-            shifted = shifted * (ids[:, tap : tap + length] == ids[:, past:]).unsqueeze(-1)
-        y.addcmul_(shifted, weight[tap])
+    if length == 1 and ids is None:
+        y = (wide * weight).sum(1, keepdim=True)
+    else:
+        y = wide[:, past:] * weight[past]
+        for tap in range(past):
+            shifted = wide[:, tap : tap + length]
+            if ids is not None:
+                shifted = shifted * (ids[:, tap : tap + length] == ids[:, past:]).unsqueeze(-1)
+            y.addcmul_(shifted, weight[tap])
     if bias is not None:
         y.add_(bias)
     state = inputs[:, length:].clone()  # A view would keep the whole input alive.
     if ids is not None:
         state = state * (ids[:, length:] == ids[:, -1:]).unsqueeze(-1)
-    return F.silu(y).to(inputs.dtype), state
+    return F.silu(y, inplace=True).to(dtype=inputs.dtype), state

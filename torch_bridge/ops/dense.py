@@ -1,5 +1,7 @@
 """Plain norms, rotary embedding and activations. Each returns the type of its input."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -11,7 +13,18 @@ def rms_norm(
 ) -> Float[Tensor, "*batch width"]:
     """`x / sqrt(mean(x²) + eps) * scale` over the last axis, computed in float32."""
     wide = x.float()
-    return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * scale).to(x.dtype)
+    if x.is_cpu:  # The fewest passes and calls; in decoding, a call costs more than its work.
+        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+        square = torch.addcmul(_constant(eps), length, length, value=1 / x.shape[-1])
+    else:
+        square = (wide * wide).mean(-1, keepdim=True) + eps
+    return (wide * square.rsqrt_()).mul_(scale).to(dtype=x.dtype)
+
+
+@functools.cache
+def _constant(value: float) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
 def add_rms_norm(
@@ -22,7 +35,7 @@ def add_rms_norm(
 ) -> tuple[Float[Tensor, "*batch width"], Float[Tensor, "*batch width"]]:
     """The norm of `residual + x` in the type of `x`, and that sum in the wider of the two."""
     total = residual + x
-    return rms_norm(total.to(x.dtype), scale, eps), total
+    return rms_norm(total.to(dtype=x.dtype), scale, eps), total
 
 
 def layer_norm(
@@ -44,15 +57,15 @@ def rotary(
     """Turn every pair of channels: (2i, 2i + 1) if interleaved, else (i, i + pairs)."""
     cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    turned = (a * cos - b * sin, b * cos + a * sin)
+    turned = ((a * cos).addcmul_(b, sin, value=-1), (b * cos).addcmul_(a, sin))
     joined = torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)
-    return joined.to(x.dtype)
+    return joined.to(dtype=x.dtype)
 
 
 def swiglu(
     gate: Float[Tensor, "*batch width"], up: Float[Tensor, "*batch width"]
 ) -> Float[Tensor, "*batch width"]:
-    return F.silu(gate) * up
+    return F.silu(gate).mul_(up)
 
 
 def gelu(x: Float[Tensor, "*shape"], tanh: bool) -> Float[Tensor, "*shape"]:

@@ -1,8 +1,11 @@
 """Plain operators of a mixture of experts: gating, sorting rows by expert, grouped matmul."""
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
+
+from torch_bridge.ops.matmul import matmul
 
 
 def top_k(scores: Float[Tensor, "*batch experts"], k: int) -> Int[Tensor, "*batch k"]:
@@ -39,6 +42,8 @@ def unpermute(
     gates: Float[Tensor, "tokens k"],
 ) -> Float[Tensor, "tokens width"]:
     """Each token's rows, weighted by its gates and summed."""
+    if rows.is_cpu and rows.dtype == gates.dtype == torch.float32:  # One pass in place of three.
+        return F.embedding_bag(places.view(gates.shape), rows, mode="sum", per_sample_weights=gates)
     own = rows.index_select(0, places).view(*gates.shape, rows.shape[1])
     return (own * gates.unsqueeze(-1)).sum(1).to(rows.dtype)
 
@@ -51,10 +56,16 @@ def grouped_matmul(
     """Multiply each expert's run of rows by its matrix. `counts` sum to the number of rows."""
     if not len(x):
         return x @ weights[0]
-    if x.device.type != "cpu":
+    if not x.is_cpu:
         return tiled_matmul(x, weights, counts)
-    runs = x.split(counts.tolist())
-    return torch.cat([run @ weights[expert] for expert, run in enumerate(runs) if len(run)])
+    sizes = {expert: size for expert, size in enumerate(counts.tolist()) if size}
+    runs = zip(sizes, x.split_with_sizes([*sizes.values()]), strict=True)
+    if x.dtype != torch.float32 or x.requires_grad or weights.requires_grad:
+        return torch.cat([matmul(run, weights[expert]) for expert, run in runs])
+    y = x.new_empty(len(x), weights.shape[2])
+    for (expert, run), out in zip(runs, y.split_with_sizes([*sizes.values()]), strict=True):
+        torch.mm(run, weights[expert], out=out)
+    return y
 
 
 def tiled_matmul(

@@ -11,6 +11,9 @@ from jaxtyping import Bool, Float, Float32, Int
 from torch import Tensor
 
 _NO_LIMIT = (0.0, math.inf)
+# A decay of e^-50 is lost in float32 beside any other term. Below it lie subnormal products and
+# the slow path of exp, which cost a CPU several times as much.
+_LEAST_EXPONENT = -50.0
 
 
 def mamba2_scan(
@@ -77,17 +80,22 @@ def _chunk(
     """One chunk. The leading axes inside are batch, group, and head within the group."""
     by_group = state.shape[1:3]
     B, C = B.float().transpose(1, 2), C.float().transpose(1, 2)
-    inputs = (x * step.unsqueeze(-1)).transpose(1, 2).unflatten(1, by_group)
+    inputs = (x * step.unsqueeze(-1)).unflatten(2, by_group).transpose(1, 2)  # Token, then head.
     total = (step * A).transpose(1, 2).cumsum(-1).unflatten(1, by_group)
-    # Masked before exp: towards the future the exponent is positive, and would overflow.
-    decay = (total.unsqueeze(-1) - total.unsqueeze(-2)).masked_fill_(hidden, -math.inf).exp_()
-    carried = total.exp() if continues is None else total.exp() * continues
-    y = (decay * (C @ B.mT).unsqueeze(2)) @ inputs
-    recalled = (state.flatten(2, 3) @ C.mT).unflatten(2, state.shape[2:4]).mT
-    y = torch.addcmul(y, recalled, carried.unsqueeze(-1))
-    added = (inputs * decay[..., -1, :, None]).mT.flatten(2, 3) @ B
-    state = torch.addcmul(added.view(state.shape), state, carried[..., -1, None, None])
-    return y.flatten(1, 2).transpose(1, 2), state
+    # Towards the future the exponent is positive and would overflow, so it is cut before exp.
+    decay = (total.unsqueeze(-1) - total.unsqueeze(-2)).clamp_(_LEAST_EXPONENT, 0).exp_()
+    carried = total.clamp(min=_LEAST_EXPONENT).exp_()
+    if continues is not None:
+        carried = carried * continues
+    y = (decay * (C @ B.mT).unsqueeze(2).masked_fill_(hidden, 0)) @ inputs.transpose(2, 3)
+    recalled = (C @ state.flatten(2, 3).mT).view(inputs.shape)
+    y = recalled.mul_(carried.mT.unsqueeze(-1)).add_(y.transpose(2, 3))
+    remaining = decay[..., -1, :]
+    if continues is not None:
+        remaining = remaining.masked_fill(hidden[..., -1, :], 0)
+    added = (inputs * remaining.mT.unsqueeze(-1)).flatten(3).mT @ B
+    state = added.view(state.shape).addcmul_(state, carried[..., -1, None, None])
+    return y.transpose(1, 2).flatten(2, 3), state
 
 
 def mamba2_step(
@@ -202,5 +210,5 @@ def _skip_and_gate(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> 
     if D is not None:
         y = torch.addcmul(y, x.float(), D.float())
     if z is not None:
-        y = y * F.silu(z.float())
-    return y.to(x.dtype)
+        y = F.silu(z.float()).mul_(y)
+    return y.to(dtype=x.dtype)

@@ -50,7 +50,7 @@ class Operators(Chooser):
         """Mamba2's norm: each run of `group_size` channels alone, gated by `silu(gate)`."""
         y = x.float()
         if gate is not None and not norm_before_gate:
-            y = y * F.silu(gate.float())
+            y = F.silu(gate.float()).mul_(y)
         if group_size in (None, x.shape[-1]):
             y = self.rms_norm(y, scale, eps)
         else:
