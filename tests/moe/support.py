@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodel.config import MLPConfig, ModelConfig, MoEConfig, RouterConfig
+from jaxmodel.model.weights import abstract_model
 from jaxmodel.moe import MoE
-from jaxmodel.sharding import make_mesh
+from jaxmodel.sharding import make_mesh, sharding
 from tests.support import assert_close, random_weight
 
 HIDDEN = 12
@@ -81,4 +82,17 @@ def dense_outcome(module, x):
 
 def assert_same(got, want, tolerance=1e-5):
     for name in want.keys() - {"rounds"}:
-        assert_close(got[name], want[name], tolerance, name)
+        # Scores are minus infinity outside a token's groups.
+        ours, theirs = (np.where(np.isneginf(x[name]), 0, x[name]) for x in (got, want))
+        assert_close(ours, theirs, tolerance, name)
+
+
+def compile_stacked_decoding(mesh, size, dtype):
+    """A decoding step's temporary memory, as a share of one matrix of one layer's 64 experts."""
+    moe = MoEConfig(experts=64, expert=MLPConfig(width=size))
+    config = ModelConfig(pattern="EEEE", hidden_size=size, vocab_size=8, moe=moe)
+    model = abstract_model(config, mesh=mesh, dtype=dtype)
+    model = jax.tree.map(lambda w: w.update(dtype=dtype), model)  # As `load` gives them.
+    token = jax.ShapeDtypeStruct((1, 1), jnp.int32, sharding=sharding(mesh, (None, None), (1, 1)))
+    step = jax.jit(lambda model, token: model(token).logits).lower(model, token).compile()
+    return step.memory_analysis().temp_size_in_bytes / (64 * size**2 * jnp.dtype(dtype).itemsize)
