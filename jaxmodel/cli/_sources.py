@@ -12,14 +12,14 @@ from jaxmodel.formats.stored import StoredModel
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, writing: bool = True) -> None:
-    """The flags for reading a source and, with `writing`, those for writing a Megatron checkpoint."""
+    """The flags for reading a source and, with `writing`, for writing a Megatron checkpoint."""
     parser.add_argument(
         "--step", type=positive_int, metavar="N", help="of a run's checkpoint (the newest)"
     )
     parser.add_argument(
         "--activation", metavar="NAME", help="of a BlackMamba checkpoint's MLPs (gelu)"
     )
-    megatron.add_arguments(parser)
+    megatron.add_arguments(parser, writing=writing)
 
 
 def given(args: argparse.Namespace, function: Callable[..., Any]) -> dict[str, Any]:

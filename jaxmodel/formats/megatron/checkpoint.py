@@ -119,12 +119,14 @@ def write(
     write_ranks(stored, folder, layout)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, writing: bool = True) -> None:
     """A command-line flag for each option of `read` and `write`. Those not given are None."""
     add = parser.add_argument_group("reading a Megatron checkpoint").add_argument
     add("--megatron-flags", metavar="WORDS", help='the launch flags, as --megatron-flags="..."')
     add("--trainer", choices=get_args(Trainer), help="who trained a Mamba stack")
     add("--expert-placement", choices=get_args(Placement), help="what grouped expert shards hold")
+    if not writing:
+        return
     add = parser.add_argument_group("writing a Megatron checkpoint").add_argument
     for name, what in (("tp", "tensor"), ("pp", "pipeline"), ("ep", "expert")):
         add(f"--{name}", type=positive_int, metavar="N", help=f"the {what}-parallel size (1)")
