@@ -22,6 +22,7 @@ setup: .venv/.dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps mamba2-jax mambapy einops
 	touch $@
 
+demo: export JAX_PLATFORMS := cpu
 demo: setup
 	$(BIN)/python examples/demo_text.py $(DEMO)/text
 	$(BIN)/jaxmodel train --preset tiny --data $(DEMO)/text/train --out $(DEMO)/run --mesh tp=2,ep=2

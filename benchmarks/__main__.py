@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from jaxmodel.platforms import skip_absent_tpu
+
 HERE = Path(__file__).parent
 TOPICS = sorted(p.stem for p in HERE.glob("*.py") if re.search(r"^def rows\(", p.read_text(), re.M))
 
@@ -48,6 +50,7 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.topics) - set(TOPICS):
         parser.error(f"no topic {', '.join(unknown)}; choose from {', '.join(TOPICS)}")
+    skip_absent_tpu()
     args.out.mkdir(parents=True, exist_ok=True)
     if len(args.topics) == 1:
         measure(args.topics[0], args.out)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 from jaxmodel import __version__
 from jaxmodel.errors import InputError, Notice
+from jaxmodel.platforms import skip_absent_tpu
 
 Item = TypeVar("Item")
 
@@ -62,6 +63,7 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
 
 def run_command(prog: str, command: Callable[[], int | None]) -> int:
     """Run a command and return its exit status, with no traceback for bad input."""
+    skip_absent_tpu()
     show_warning = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
