@@ -45,6 +45,19 @@ def address(tensor):
     return tensor.untyped_storage().data_ptr()
 
 
+def matmul_backward(gradient, left, right, needed):
+    parts = (gradient @ right.mT, left.mT @ gradient)
+    return [part.sum_to_size(x.shape) for part, x in zip(parts, (left, right), strict=True)]
+
+
+def gather_backward(gradient, shape, dim, index, sparse):
+    return gradient.new_zeros(shape).scatter_add(dim, index, gradient)
+
+
+# torch_npu differentiates these through operators that have no CPU kernel.
+GRADIENTS = {"matmul_backward": matmul_backward, "npu_gather_backward": gather_backward}
+
+
 class Emulation(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -64,7 +77,9 @@ class Emulation(TorchDispatchMode):
             want = func(*host_args, **host_kwargs)
             return self.fill(func, func(*args, **kwargs), want, set())
         got = func(*args, **kwargs)
-        if func.namespace == "npu":
+        if func._opname in GRADIENTS:
+            want = GRADIENTS[func._opname](*host_args)
+        elif func.namespace == "npu":
             want = kernels.reference(func._opname.lstrip("_"))(*host_args, **host_kwargs)
         else:
             want = func(*host_args, **host_kwargs)

@@ -10,8 +10,10 @@ import torch_bridge
 from jaxmodel import formats
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.tokenizer import Tokenizer, byte_assets
+from parity.cli import main as parity_main
 from tests.npu.emulation import WAITS, Emulation, drain
 from tests.npu.models import CONFIGS, LAYOUTS, TOKENS, fused_operators, logits
+from tests.npu.test_fused import plant, without
 from tests.support import UPSTREAM, assert_close, random_stored
 from torch_bridge.cli.main import main
 from torch_bridge.device import choose_device
@@ -184,6 +186,19 @@ def test_weights_come_back_from_the_device(folder, tmp_path):
     before, after = formats.open_model(folder), formats.open_model(tmp_path / "back")
     for name in weight_specs(before.config):
         np.testing.assert_array_equal(after.read(name), before.read(name))
+
+
+@pytest.mark.parametrize("words", [["--grads"], ["--dtype", "bfloat16"]], ids=" ".join)
+def test_parity_with_jax(words, folder, capsys):
+    assert parity_main([folder, "--seq-len", "21", *words]) == 0
+    assert "npu:0" in capsys.readouterr().out
+    assert launched(drain()) >= set(KERNELS) - {"decode_attention"}
+
+
+def test_parity_notices_a_faulty_kernel(folder, monkeypatch, capsys):
+    plant(monkeypatch, "prefill_attention", without("scale"))
+    assert parity_main([folder, "--seq-len", "21", "--json"]) == 1
+    assert "layers.2" in str(json.loads(capsys.readouterr().out)["first_fault"])
 
 
 def test_selfcheck(capsys):
