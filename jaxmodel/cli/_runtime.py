@@ -15,11 +15,14 @@ import re
 import sys
 import threading
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxmodel.config import RunConfig
 from jaxmodel.console import Parser, positive_int, say
 from jaxmodel.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxmodel.train import TrainState
 
 MAX_SIMULATED_DEVICES = 256
 _CACHE_MIN_SECONDS = 0.3
@@ -94,25 +97,22 @@ def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
         say(f"simulating {devices} devices on the CPU")
 
 
-def train(config: RunConfig, out: str | None, *, hosts: Hosts | None, **options: Any) -> int:
-    """`jaxmodel.train.run` for a command. The status is 1 for a run that had to stop."""
-    config.mesh.check(config.model)
-    prepare(config.mesh.devices, hosts=hosts)
+def train(config: RunConfig, out: str | None, **options: Any) -> "TrainState | None":
+    """`jaxmodel.train.run` for a command. None for a run that had to stop, and has said why."""
     import jax
 
     from jaxmodel.train import TrainingError, run
 
     _report_failed_saves_once()
     try:
-        run(config, out, **options)
+        return run(config, out, **options)
     except Exception as error:
         if jax.process_count() > 1:
             _leave_soon(2 if isinstance(error, InputError) else 1)
         if not isinstance(error, TrainingError):
             raise
         say(f"jaxmodel: error: {error}")
-        return 1
-    return 0
+        return None
 
 
 def _leave_soon(status: int) -> None:

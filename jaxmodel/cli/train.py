@@ -133,13 +133,16 @@ def main(words: list[str]) -> int:
         raise InputError(
             "say what to train: give --preset NAME, --config FILE.toml or --init MODEL"
         )
-    return _runtime.train(
-        _with_flags(config, args),
+    config = _with_flags(config, args)
+    config.mesh.check(config.model)
+    _runtime.prepare(config.mesh.devices, hosts=hosts)
+    state = _runtime.train(
+        config,
         args.out,
-        hosts=hosts,
         init=init,
         tensorboard=args.tensorboard,
         log_every=args.log_every,
         profile=args.profile,
         cache_dir=args.data_cache,
     )
+    return 0 if state else 1

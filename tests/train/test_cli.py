@@ -32,7 +32,7 @@ def test_flags_override_the_preset(monkeypatch):
     assert (config.train.steps, config.train.seq_len, config.train.eval_steps) == (7, 9, 0)
     assert (config.data.paths, config.mesh) == (("a", "b", "c"), MeshConfig(tp=2))
     assert 0 < config.optimizer.min_lr < config.optimizer.lr == 1e-3
-    assert (options["profile"], options["hosts"]) == ((2, 3), None)
+    assert options["profile"] == (2, 3)
 
 
 def test_init_alone_fine_tunes_a_model_folder(documents, tmp_path, capsys, connections):

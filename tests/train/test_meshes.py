@@ -7,10 +7,11 @@ import time
 
 import pytest
 
+from jaxmodel import formats
 from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.config import MeshConfig
 from jaxmodel.train import run
-from tests.support import assert_close
+from tests.support import assert_close, random_stored
 from tests.train.support import (
     HYBRID,
     finish,
@@ -32,9 +33,17 @@ def config(documents):
 
 
 @pytest.fixture(scope="module")
-def one_device(config, tmp_path_factory):
+def initial(config, tmp_path_factory):
+    """Large weights, read from a folder: drawing them would compile more than the step does."""
+    folder = tmp_path_factory.mktemp("initial") / "model"
+    formats.write_model(random_stored(config.model), folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def one_device(config, initial, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
-    run(config, folder)
+    run(config, folder, init=initial)
     assert losses(folder)[10] < losses(folder)[1] - 0.3
     return folder
 
@@ -52,8 +61,8 @@ def assert_agree(folder, one_device):
 @pytest.mark.parametrize(
     "mesh", ["dp=8", "fsdp=4", "tp=4", "ep=8", "cp=4", "ep=2,tp=2", "fsdp=2,cp=2,tp=2"]
 )
-def test_a_mesh_trains_like_one_device(config, one_device, tmp_path, mesh):
-    run(config.replace(mesh=MeshConfig.parse(mesh)), tmp_path)
+def test_a_mesh_trains_like_one_device(config, initial, one_device, tmp_path, mesh):
+    run(config.replace(mesh=MeshConfig.parse(mesh)), tmp_path, init=initial)
     assert_agree(tmp_path, one_device)
 
 
@@ -73,9 +82,9 @@ def finish_pair(pair, status=0):
             process.kill()
 
 
-def test_two_processes_train_like_one_and_hand_over_to_a_smaller_mesh(config, one_device, tmp_path):
+def test_two_processes_train_like_one_and_hand_over(config, initial, one_device, tmp_path):
     out, toml = tmp_path / "run", write_config(tmp_path / "run.toml", config)
-    words = ("--config", toml, "--mesh", "dp=2,cp=2,ep=2", "--eval-steps", 1)
+    words = ("--config", toml, "--init", initial, "--mesh", "dp=2,cp=2,ep=2")
     first, second = finish_pair(start_pair(*words, outs=[out, out]))
     assert "step 10/10" in first
     assert "step 10/10" not in second
@@ -88,7 +97,9 @@ def test_two_processes_train_like_one_and_hand_over_to_a_smaller_mesh(config, on
 
 
 def test_sigterm_to_one_process_saves_and_stops_both(documents, tmp_path):
-    config = run_config(documents, mesh={"fsdp": 2}, steps=5000, save_every=5000)
+    config = run_config(
+        documents, mesh={"fsdp": 2}, steps=5000, save_every=5000, eval_steps=1, eval_every=1
+    )
     out, toml = tmp_path / "run", write_config(tmp_path / "run.toml", config)
     pair = start_pair("--config", toml, outs=[out, out])
     log = out / "metrics.jsonl"
@@ -96,6 +107,7 @@ def test_sigterm_to_one_process_saves_and_stops_both(documents, tmp_path):
         time.sleep(0.02)
     pair[1].send_signal(signal.SIGTERM)
     finish_pair(pair, 143)
+    assert metrics(out)[0]["validation_loss"] > 0
     assert RunFolder(out).steps() == [max(losses(out))] != [5000]
 
 
