@@ -187,14 +187,11 @@ def main(words: list[str]) -> int:
 
 def _train(config: RunConfig, folders: _Folders, options: dict[str, Any]) -> int:
     from jaxmodel.checkpoint import save
-    from jaxmodel.train import TrainingError, run
 
     if not folders.save:
         notice("there is no --save, so the weights are not kept")
-    try:
-        state = run(config, folders.save, **options)
-    except TrainingError as error:
-        say(f"jaxmodel: error: {error}")
+    state = _runtime.train(config, folders.save, **options)
+    if state is None:
         return 1
     if folders.export and folders.save:
         target = local_path(folders.save) / f"hf_{int(state.step)}"
