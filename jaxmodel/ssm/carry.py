@@ -54,14 +54,19 @@ def cuts(mesh: Mesh | None, **sizes: int) -> PartitionSpec:
 
 def shard_count(mesh: Mesh | None, cut: str | tuple[str, ...] | None) -> int:
     """Into how many parts one entry of `cuts` divides its axis."""
-    if mesh is None or cut is None:
-        return 1
-    return math.prod(mesh.shape[axis] for axis in ((cut,) if isinstance(cut, str) else cut))
+    return math.prod(mesh.shape[axis] for axis in _axes(cut)) if mesh else 1
+
+
+def _axes(cut: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (cut,) if isinstance(cut, str) else cut or ()
 
 
 def on_shards(body: Callable, mesh: Mesh | None, inputs: tuple, outputs: tuple) -> Callable:
     """Run `body` on each device's part of its arguments."""
     if mesh is None or mesh.size == 1:
         return body
+    # A gradient is summed over every axis that its spec leaves out, even an axis of one device.
+    idle = tuple(axis for axis, size in mesh.shape.items() if size == 1)
+    inputs = jax.tree.map(lambda spec: PartitionSpec(_axes(spec[0]) + idle, *spec[1:]), inputs)
     # The check of varying axes rejects Pallas kernels and loops whose carry starts replicated.
     return jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -1,0 +1,186 @@
+"""The Mamba2 and Mamba-1 scans beside transformers, mamba2-jax and mambapy.
+
+On an accelerator, every implementation is timed, and the PyTorch peers are left out.
+`python -m benchmarks.scan v6e-4` asks the TPU compiler for temporary memory, and needs no TPU.
+"""
+
+import argparse
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from mamba2_jax.modeling import ssd_forward
+
+from benchmarks.harness import Row, Work, compare, figure
+from jaxmodel import ssm
+from jaxmodel.plan.topology import Topology
+from jaxmodel.sharding import make_mesh
+
+Arrays = dict[str, Any]
+
+CPU_SHAPE = {"batch": 1, "length": 2048, "heads": 24, "groups": 1}
+TPU_SHAPE = {"batch": 2, "length": 4096, "heads": 64, "groups": 8}
+HEAD_DIM, STATE = 64, 128
+IMPLEMENTATIONS = ("auto", "associative", "pallas")
+
+
+def mamba2_shapes(batch: int, length: int, heads: int, groups: int) -> dict[str, tuple[int, ...]]:
+    shapes = {"x": (batch, length, heads, HEAD_DIM), "dt": (batch, length, heads)}
+    shapes |= dict.fromkeys("BC", (batch, length, groups, STATE))
+    return shapes | dict.fromkeys(("A", "D", "dt_bias"), (heads,))
+
+
+def draw(shapes: dict[str, tuple[int, ...]]) -> tuple[Arrays, np.ndarray]:
+    """Inputs with the steps and decays of a new model, and a cotangent for the output."""
+    rng = np.random.default_rng(0)
+    inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    inputs["A"] = -rng.uniform(1, 16, shapes["A"]).astype(np.float32)
+    inputs["dt_bias"] = inputs["dt_bias"] - 4
+    return inputs, rng.standard_normal(shapes["x"], np.float32)
+
+
+def ours(inputs: Arrays, **options: Any) -> jax.Array:
+    return ssm.ssd(**inputs, dt_softplus=True, **options)[0]
+
+
+def mamba2_jax(inputs: Arrays, chunk_size: int) -> jax.Array:
+    x, dt, A, D, bias = (inputs[name] for name in ("x", "dt", "A", "D", "dt_bias"))
+    B, C = (jnp.repeat(inputs[name], len(A) // inputs[name].shape[2], axis=2) for name in "BC")
+    with jax.default_matmul_precision("highest"):  # Which float32 means in jaxmodel.
+        return ssd_forward(x, dt, A, B, C, chunk_size, D, bias, 0.0, math.inf)[0]
+
+
+def transformers_mamba2(inputs: Arrays, chunk_size: int) -> Any:
+    from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
+
+    rest = {name: value for name, value in inputs.items() if name != "x"}
+    return mamba2_chunk_scan(inputs["x"], **rest, chunk_size=chunk_size, dt_softplus=True)
+
+
+def transformers_mamba1(inputs: Arrays) -> Any:
+    from transformers.models.mamba.modeling_mamba import mamba_selective_scan
+
+    x, dt, B, C = (inputs[name].mT for name in ("x", "dt", "B", "C"))
+    # Its other path is a Python loop, whose backward pass is quadratic in the length.
+    options = {"delta_bias": inputs["dt_bias"], "delta_softplus": True, "use_mambapy": True}
+    return mamba_selective_scan(x, dt, inputs["A"], B, C, inputs["D"], **options).mT
+
+
+def mambapy(inputs: Arrays) -> Any:
+    import torch
+    from mambapy.mamba import MambaBlock
+
+    step = torch.nn.functional.softplus(inputs["dt"] + inputs["dt_bias"])
+    return MambaBlock.selective_scan(None, inputs["x"], step, *(inputs[name] for name in "ABCD"))
+
+
+def compiled(scan: Callable, inputs: Arrays, dy: Any) -> Any:
+    """The output and, given its cotangent `dy`, the gradient of every input."""
+
+    def run(inputs: Arrays, dy: jax.Array | None) -> Any:
+        if dy is None:
+            return scan(inputs)
+        y, pullback = jax.vjp(scan, inputs)
+        return y, pullback(dy)[0]
+
+    return jax.jit(run).lower(inputs, dy).compile()
+
+
+def in_jax(scan: Callable, inputs: Arrays, dy: Any, **options: Any) -> functools.partial:
+    inputs, dy = jax.device_put((inputs, dy))
+    return functools.partial(compiled(functools.partial(scan, **options), inputs, dy), inputs, dy)
+
+
+def in_torch(scan: Callable, inputs: Arrays, dy: Any, **options: Any) -> Work:
+    import torch
+
+    tensors = {name: torch.tensor(x, requires_grad=dy is not None) for name, x in inputs.items()}
+
+    def run() -> Any:
+        y = scan(tensors, **options)
+        if dy is None:
+            return y
+        gradients = torch.autograd.grad(y, [*tensors.values()], torch.from_numpy(dy))
+        return y, dict(zip(tensors, gradients, strict=True))
+
+    return run
+
+
+def megabytes(program: Any) -> float:
+    return program.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def mamba2_rows(platform: str) -> Iterator[Row]:
+    on_cpu = platform == "cpu"
+    inputs, cotangent = draw(mamba2_shapes(**(CPU_SHAPE if on_cpu else TPU_SHAPE)))
+    sizes = (32, 64, 128) if on_cpu else (128, 256, 512)
+    for passes, dy, target in (("forward", None, 3.5), ("forward and backward", cotangent, 2.0)):
+        theirs = {size: in_jax(mamba2_jax, inputs, dy, chunk_size=size) for size in sizes}
+        peers: dict[str, Any] = {"mamba2-jax": theirs}
+        if on_cpu:
+            peers["transformers"] = {
+                size: in_torch(transformers_mamba2, inputs, dy, chunk_size=size) for size in sizes
+            }
+        # Reading and writing the state. The rest shrinks with the chunk size.
+        flops = 4 * inputs["x"].size * STATE * (1 if dy is None else 3)
+        default = in_jax(ours, inputs, dy)
+        yield compare(f"Mamba2 scan, {passes}", default, peers, target=target, flops=flops)
+        if on_cpu and dy is None:
+            continue
+        for name in IMPLEMENTATIONS[1 : 3 if platform == "tpu" else 2]:
+            named = in_jax(ours, inputs, dy, implementation=name)
+            wanted = 1.2 if name == "associative" and dy is not None else None
+            yield compare(f"Mamba2 scan, {name}, {passes}", named, peers, wanted, flops)
+    least = min(megabytes(work.func) for work in theirs.values())
+    title = f"Mamba2 scan's temporary memory, with backward (mamba2-jax: {least:.0f} MB)"
+    yield figure(title, megabytes(default.func), "MB", at_most=round(least / 4))
+
+
+def mamba1_rows(platform: str) -> Iterator[Row]:
+    length, channels, state = 2048, 1536, 16
+    shapes: dict[str, tuple[int, ...]] = {"A": (channels, state)}
+    shapes |= dict.fromkeys(("x", "dt"), (1, length, channels))
+    shapes |= dict.fromkeys("BC", (1, length, state))
+    inputs, dy = draw(shapes | dict.fromkeys(("D", "dt_bias"), (channels,)))
+
+    def scan(inputs: Arrays, **options: Any) -> jax.Array:
+        return ssm.selective_scan(**inputs, dt_softplus=True, **options)[0]
+
+    title, default = "Mamba-1 scan, forward and backward", in_jax(scan, inputs, dy)
+    if platform == "cpu":
+        peers = {"mambapy": mambapy, "transformers": transformers_mamba1}
+        works = {name: in_torch(peer, inputs, dy) for name, peer in peers.items()}
+        yield compare(title, default, works, target=2.0)
+    else:
+        other = in_jax(scan, inputs, dy, implementation="sequential")
+        yield compare(title, default, {"the sequential implementation": other})
+
+
+def rows() -> Iterator[Row]:
+    yield from mamba2_rows(jax.default_backend())
+    yield from mamba1_rows(jax.default_backend())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.scan", description=__doc__)
+    parser.add_argument("topology", type=Topology.parse, help="a TPU slice, such as v6e-4")
+    mesh = make_mesh(devices=parser.parse_args().topology.devices())
+    whole = jax.NamedSharding(mesh, jax.P())
+    inputs = {
+        name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=whole)
+        for name, shape in mamba2_shapes(**TPU_SHAPE).items()
+    }
+    scans = {"mamba2-jax": mamba2_jax} | {
+        name: functools.partial(ours, implementation=name, mesh=mesh) for name in IMPLEMENTATIONS
+    }
+    for name, scan in scans.items():
+        program = compiled(functools.partial(scan, chunk_size=256), inputs, inputs["x"])
+        print(f"{name}: {megabytes(program):.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    main()
