@@ -18,7 +18,7 @@ from jaxmodel.errors import InputError, import_extra
 # NumPy's random state and Transformer Engine's byte buffers. None is ever built.
 _INERT = re.compile(
     r"(megatron|mindspeed|mindspeed_llm|transformer_engine|numpy|pathlib)\..+"
-    r"|_?io\.BytesIO|signal\.Signals|datetime\.timedelta|types\.SimpleNamespace"
+    r"|_?io\.BytesIO|builtins\.bytes|signal\.Signals|datetime\.timedelta|types\.SimpleNamespace"
     r"|torch\.nn\.functional\.\w+|torch\._C\._nn\.\w+"
 )
 

@@ -133,6 +133,7 @@ def open_safetensors(path: Path) -> Tensors:
     is cut off. Here each tensor has a mapping of its own, which goes when the array does.
     """
     header, data_start, data_size = _read_header(path)
+    fixed = path.absolute()  # reads come later, perhaps from another working directory
     entries = {
         key: _checked_entry(path, key, entry, data_size)
         for key, entry in header.items()
@@ -142,7 +143,7 @@ def open_safetensors(path: Path) -> Tensors:
     def read(key: str) -> np.ndarray:
         dtype, shape, start = entries[key]
         try:
-            return np.asarray(np.memmap(path, dtype, "r", data_start + start, shape))
+            return np.asarray(np.memmap(fixed, dtype, "r", data_start + start, shape))
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {key} from {path}: {error}") from None
 

@@ -1,6 +1,7 @@
 """Models defined here, served by transformers."""
 
 import dataclasses
+import functools
 import json
 
 import pytest
@@ -122,6 +123,14 @@ def test_the_setting_in_the_way_is_named(config, setting, tmp_path):
     with pytest.raises(InputError, match=f"no Hugging Face family can express.*{setting}"):
         formats.write_model(random_stored(config), tmp_path / "out", format="hf")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_hybrid_without_attention_comes_with_advice(tmp_path):
+    stored = random_stored(model("M-M-"))
+    with pytest.warns(Notice, match="use_cache=False"):
+        formats.write_model(stored, tmp_path, format="hf")
+    theirs = functools.partial(load_strictly(tmp_path), use_cache=False)
+    assert_close(logits(theirs), logits(torch_bridge.Model.from_stored(stored, device="cpu")))
 
 
 def test_layers_that_differ_among_themselves_are_refused(tmp_path):

@@ -23,6 +23,7 @@ from tests.support import assert_close
 pytestmark = [
     pytest.mark.filterwarnings("error::jaxmodel.errors.Notice"),
     pytest.mark.filterwarnings("ignore:longrope uses"),
+    pytest.mark.filterwarnings("ignore:granitemoehybrid differs in moe.shared"),
 ]
 each_family = pytest.mark.parametrize("family", KNOWN)
 
@@ -122,7 +123,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*weights were rewritten", "ignore:Initializing zero-element")
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_variants_come_in_and_go_out(variant, tmp_path):
     family, changes = VARIANTS[variant]

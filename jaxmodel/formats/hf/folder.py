@@ -94,6 +94,12 @@ def write(stored: StoredModel, folder: Path, *, family: str | None = None) -> No
             f"{chosen.family.model_type} differs in {', '.join(chosen.changes)}; "
             "the weights were rewritten to compute the same"
         )
+    kinds = {branch.kind for layer in stored.config.stack for branch in layer.branches}
+    if "attention" in set(chosen.family.names.branches) - kinds:
+        notice(
+            f"with no attention layer, transformers may need use_cache=False "
+            f"to run this {chosen.family.model_type}"
+        )
     tokens = _token_keys(stored, origin)
     write_assets(Assets(tuple(f for f in stored.assets.files if f[0] != ORIGIN)), folder)
     tensors = chosen.family.names.map(chosen.config).tensors(adapted(stored, chosen.config).read)

@@ -64,6 +64,7 @@ class Rope:
             "attention.rope.scaling": scaling,
         }
         if isinstance(scaling, LongRopeScaling):
+            # transformers chooses by each input's length. Ours is fixed, so follow short inputs.
             read["rope_length"] = length = scaling.original_length
             if scaling.long_factors != scaling.short_factors:
                 settings.notes.append(
