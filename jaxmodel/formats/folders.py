@@ -17,9 +17,9 @@ from jaxmodel.config.weights import weight_specs
 from jaxmodel.errors import InputError, suggestion
 from jaxmodel.files import PathLike, local_path, new_folder, read_json
 from jaxmodel.formats.assets import ASSET_NAMES
+from jaxmodel.formats.dtypes import DTYPES, numpy_dtype
 from jaxmodel.formats.hub import is_hub_id, locate
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.formats.tensors import DTYPES
 
 FORMATS = {
     "native": "native",
@@ -82,7 +82,7 @@ def write_model(
 
 def cast(stored: StoredModel, dtype: str) -> StoredModel:
     """The model in another type. Routers and the scan's small weights stay float32."""
-    known = {dtype.name: dtype for dtype in DTYPES.values()}
+    known = DTYPES.values()
     if dtype not in known:
         raise InputError(f"there is no weight type {dtype!r}; {suggestion(dtype, known)}")
     specs = weight_specs(stored.config)
@@ -91,7 +91,7 @@ def cast(stored: StoredModel, dtype: str) -> StoredModel:
         weight = stored.read(name)
         try:
             with np.errstate(over="raise"):
-                return weight.astype(np.float32 if specs[name].float32 else known[dtype])
+                return weight.astype(numpy_dtype("float32" if specs[name].float32 else dtype))
         except FloatingPointError:
             raise InputError(f"{name} has values too large for {dtype}; use bfloat16") from None
 

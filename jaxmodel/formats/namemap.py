@@ -28,7 +28,8 @@ import numpy as np
 from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.config.weights import WeightSpec, weight_specs
 from jaxmodel.errors import InputError
-from jaxmodel.formats.tensors import DTYPES, Shape, Tensors
+from jaxmodel.formats.dtypes import DTYPES
+from jaxmodel.formats.tensors import Shape, Tensors
 
 Read = Callable[[str], np.ndarray]
 
@@ -217,7 +218,7 @@ class NameMap:
     def _section(self, link: Link, name: str, tensors: Tensors) -> np.ndarray:
         """The part of their tensor that is one of our weights, in our orientation."""
         array = tensors.read(link.key)
-        if array.dtype not in DTYPES.values():
+        if array.dtype.name not in DTYPES.values():
             raise InputError(
                 f"{tensors.source}: {link.key} has the type {array.dtype}; "
                 "use a model that is not quantised"

@@ -9,10 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from jaxmodel.errors import InputError, import_extra
+from jaxmodel.formats.dtypes import numpy_dtype
 
 # Training checkpoints carry these beside the weights: enums and configs of the trainer, paths,
 # NumPy's random state and Transformer Engine's byte buffers. None is ever built.
@@ -91,7 +91,7 @@ def to_numpy(tensor: Any) -> np.ndarray:
     """A view of a CPU tensor. bfloat16 becomes the type of that name in `ml_dtypes`."""
     torch = import_torch()
     if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.detach().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
     return tensor.detach().numpy()
 
 
@@ -99,7 +99,7 @@ def to_torch(array: np.ndarray) -> Any:
     """The inverse of `to_numpy`. It copies only what is strided or read-only."""
     torch = import_torch()
     array = np.require(array, requirements=["C", "W"])
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

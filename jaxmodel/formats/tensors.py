@@ -8,23 +8,15 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 
 from jaxmodel.console import track
 from jaxmodel.errors import InputError
 from jaxmodel.files import read_json, write_json
 from jaxmodel.formats import pickles
+from jaxmodel.formats.dtypes import DTYPES, numpy_dtype
 
 Shape = tuple[int, ...]
-
-DTYPES: dict[str, np.dtype] = {
-    "F64": np.dtype(np.float64),
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-}
-"""The types that a weight may have, by their safetensors names."""
 
 SHARD_ELEMENTS = 2**31
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
@@ -184,8 +176,9 @@ def _checked_entry(path: Path, key: str, entry: Any, size: int) -> tuple[np.dtyp
                 )
             if end > size:
                 raise InputError(f"{path} is cut off before the end of {key}; fetch it again")
-            if end - start == math.prod(shape) * DTYPES[name].itemsize:
-                return DTYPES[name], tuple(shape), start
+            dtype = numpy_dtype(DTYPES[name])
+            if end - start == math.prod(shape) * dtype.itemsize:
+                return dtype, tuple(shape), start
     raise InputError(f"{path}: the header's entry for {key} is damaged; fetch the file again")
 
 
@@ -228,7 +221,7 @@ def _write_file(tensors: Tensors, keys: list[str], path: Path) -> dict[str, np.d
     with path.open("wb") as file:
         file.seek(8 + room)
         for key, array in _aligned((key, tensors.read(key)) for key in track(keys, path.name)):
-            if array.shape != tensors.shapes[key] or array.dtype not in names:
+            if array.shape != tensors.shapes[key] or array.dtype.name not in names:
                 raise InputError(
                     f"{key} is {array.dtype} of the shape {array.shape}; "
                     f"it must be floating point, of the shape {tensors.shapes[key]}"
@@ -236,13 +229,13 @@ def _write_file(tensors: Tensors, keys: list[str], path: Path) -> dict[str, np.d
             start = file.tell() - 8 - room
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
             entries[key] = {
-                "dtype": names[array.dtype],
+                "dtype": names[array.dtype.name],
                 "shape": array.shape,
                 "data_offsets": [start, start + array.nbytes],
             }
         file.seek(0)
         file.write(struct.pack("<Q", room) + header(entries).ljust(room))
-    return {key: DTYPES[entry["dtype"]] for key, entry in entries.items()}
+    return {key: numpy_dtype(DTYPES[entry["dtype"]]) for key, entry in entries.items()}
 
 
 def _aligned(arrays: Iterable[tuple[str, np.ndarray]]) -> Iterable[tuple[str, np.ndarray]]:
