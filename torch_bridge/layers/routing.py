@@ -1,5 +1,6 @@
 """From router logits to experts and gates, as in inference: no jitter, no Sinkhorn, no loss."""
 
+import functools
 import math
 
 import numpy as np
@@ -83,14 +84,25 @@ def within_capacity(
     table = claims.new_full((*claims.shape[:2], experts), _NO_CLAIM).scatter(2, choices, claims)
     ranks = table.argsort(dim=1, descending=True, stable=True).float().argsort(dim=1)
 
-    # Each number of tokens has its capacity from the host, since float32 could be one off.
-    tokens = np.arange(rows * seq + 1)
-    capacities = np.ceil(tokens * k / experts * config.capacity_factor).clip(max=tokens)
+    sizes = (rows * seq, k, experts, config.capacity_factor)
     if mask is None:
+        capacities = _capacities(*sizes)
         room = claims.new_full((len(claims), 1, 1), capacities[-1])
         room[-1:].fill_(capacities[(rows - spare) * seq])
     else:
-        known = torch.from_numpy(capacities.astype(np.float32)).to(gates.device, non_blocking=True)
+        known = _capacities_on(gates.device, *sizes)
         room = known.index_select(0, (claims[..., 0] != _NO_CLAIM).sum(1)).view(-1, 1, 1)
     kept = ranks.gather(2, choices) < room
     return kept.view(-1, seq, rows, k).transpose(1, 2).flatten(0, 1)[:batch]
+
+
+def _capacities(most: int, k: int, experts: int, factor: float) -> np.ndarray:
+    """The capacity for each number of tokens, from the host, since float32 could be one off."""
+    tokens = np.arange(most + 1)
+    return np.ceil(tokens * k / experts * factor).clip(max=tokens)
+
+
+@functools.lru_cache(maxsize=64)
+def _capacities_on(device: torch.device, most: int, k: int, experts: int, factor: float) -> Tensor:
+    """Kept, because a copy to an NPU makes the host wait."""
+    return torch.from_numpy(_capacities(most, k, experts, factor).astype(np.float32)).to(device)
