@@ -8,9 +8,19 @@ from jaxmodel.config._base import require
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.errors import notice
 from jaxmodel.layers.weights import require_room
+from jaxmodel.sharding import make_mesh
 
 
-def check_config(config: RunConfig) -> None:
+def checked_mesh(config: RunConfig) -> Mesh | None:
+    """The mesh of a config that can run here. One device needs none."""
+    _check_config(config)
+    _check_devices(config)
+    mesh = make_mesh(**config.mesh.to_dict()) if config.mesh.devices > 1 else None
+    _check_room(config, mesh)
+    return mesh
+
+
+def _check_config(config: RunConfig) -> None:
     """The rules that span the tables of a config."""
     model, train, mesh = config.model, config.train, config.mesh
     mesh.check(model)
@@ -33,7 +43,7 @@ def check_config(config: RunConfig) -> None:
         )
 
 
-def check_devices(config: RunConfig) -> None:
+def _check_devices(config: RunConfig) -> None:
     used, seen = config.mesh.devices, jax.device_count()
     require(
         jax.process_count() == 1 or used == seen,
@@ -44,7 +54,7 @@ def check_devices(config: RunConfig) -> None:
         notice(f"the mesh {config.mesh} uses {used} of {seen} devices; --mesh fsdp={seen} uses all")
 
 
-def check_room(config: RunConfig, mesh: Mesh | None) -> None:
+def _check_room(config: RunConfig, mesh: Mesh | None) -> None:
     """Refuse what cannot fit on any layout. The compiler has the last word on the rest."""
     model, train = config.model, config.train
     state = 4 * 4 * count_parameters(model)

@@ -5,27 +5,23 @@ import dataclasses
 import os
 from collections.abc import Callable
 
+from etils import epath
 from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmodel.checkpoint.models import open_source
-from jaxmodel.checkpoint.runs import RunFolder, accessing, storage_path
-from jaxmodel.checkpoint.runs_arrays import Saver
-from jaxmodel.checkpoint.runs_lock import exclusive
+from jaxmodel.checkpoint.runs import RunFolder, storage_path
 from jaxmodel.config import RunConfig, count_parameters
 from jaxmodel.config._base import require
-from jaxmodel.data import load_data
+from jaxmodel.data import Data, load_data
 from jaxmodel.errors import import_extra, notice
 from jaxmodel.files import PathLike
 from jaxmodel.formats.stored import Assets, StoredModel
-from jaxmodel.formats.tokenizer import byte_assets
 from jaxmodel.model import Model
 from jaxmodel.model.weights import from_stored
-from jaxmodel.sharding import make_mesh
 from jaxmodel.train import checks, hosts, resume
-from jaxmodel.train.errors import TrainingError
-from jaxmodel.train.journal import Journal
 from jaxmodel.train.loop import Loop
+from jaxmodel.train.output import NOT_SHARED, Output
 from jaxmodel.train.report import Record, display
 from jaxmodel.train.state import TrainState, init_state
 
@@ -70,90 +66,43 @@ def run(
         InputError: For bad input, before anything is compiled or overwritten.
         TrainingError: For a non-finite loss or a failed write. Earlier checkpoints are intact.
     """
-    train = config.train
     with contextlib.ExitStack() as stack:
         with hosts.together():
-            checks.check_config(config)
-            checks.check_devices(config)
-            mesh = make_mesh(**config.mesh.to_dict()) if config.mesh.devices > 1 else None
-            checks.check_room(config, mesh)
+            mesh = checks.checked_mesh(config)
             folder = None if out is None else RunFolder(out)
-            events = folder and folder.path / "tensorboard"
-            if tensorboard is not None:
-                import_extra("tensorboardX", "plot", "TensorBoard")
-                events = storage_path(tensorboard)
+            events = _events_folder(folder, tensorboard)
             checks.check_options(config, profile, log_every, has_events=events is not None)
-            if folder:
-                resume.require_usable(folder)
-            # Read here only to refuse early. What counts is read once the folder is ours.
-            source = _with_checkpoint(folder, load)
-            if source:
-                resume.require_same_model(source, config)
-            initial = None if source else _open_initial(init, config)
-            assets = source.read_assets() if source else initial.assets if initial else Assets()
-            data = load_data(
-                config.data,
-                seq_len=train.seq_len,
-                vocab_size=config.model.vocab_size,
-                seed=train.seed,
-                train_samples=train.steps * train.batch_size,
-                valid_samples=train.eval_steps * train.batch_size,
-                assets=assets,
-                cache_dir=cache_dir,
-            )
-            owned = None
-            if folder and hosts.is_primary():
-                owned = stack.enter_context(exclusive(folder))
+            initial, data = _open_inputs(config, folder, load, init, cache_dir)
+            output = Output(stack, folder, events, optimizer=save_optimizer)
 
         record = resume.record_of(config, data.fingerprint)
         with hosts.together():
             origin = _origin(folder, load, record, optimizer=load_optimizer, rng=load_rng)
         start = origin.step if origin else 0
-        require(len(set(hosts.gather(start))) == 1, _NOT_SHARED)
+        require(len(set(hosts.gather(start))) == 1, NOT_SHARED)
         if origin:
             state = resume.restore_state(origin, config, mesh, data.assets)
         else:
             state = _first_state(config, mesh, initial, data.assets)
-        if origin and start >= train.steps:
+        if origin and start >= config.train.steps:
             hosts.tell(f"{origin.folder} is at step {start} already; raise the steps to train on")
             return state
 
-        journal = None
-        with hosts.together():
-            if hosts.is_primary():
-                with accessing(events or folder):
-                    if folder:
-                        for step in folder.steps(whole=False):
-                            folder.delete(step)
-                        folder.write_record(record, data.assets)
-                    journal = Journal(stack, folder and folder.path, events, start)
-        with hosts.together():
-            require(not folder or folder.has_record(), _NOT_SHARED)
-        hosts.tell(
-            f"training {count_parameters(config.model):,} parameters on {config.mesh}"
-            + (f", from step {start} of {origin.folder}" if origin else "")
-        )
-
-        try:
-            with contextlib.ExitStack() as running:
-                saver = folder and running.enter_context(Saver(folder, keep=train.keep))
-                show = running.enter_context(display(start, train.steps, log_every))
-                output = _Output(journal, saver, owned, save_optimizer, [show, on_step])
-                running.callback(output.close)
+        with output.writing(record, data.assets, start):
+            hosts.tell(
+                f"training {count_parameters(config.model):,} parameters on {config.mesh}"
+                + (f", from step {start} of {origin.folder}" if origin else "")
+            )
+            with display(start, config.train.steps, log_every) as show:
                 loop = Loop(
                     config,
                     data,
-                    output.log,
-                    output.save,
-                    bytewise=dict(data.assets.files) == dict(byte_assets().files),
+                    watchers=[output.log, show, *filter(None, [on_step])],
+                    save=output.save,
                     check_finite=check_finite,
                     profile=profile and (*profile, os.fspath(events or "")),
                 )
                 state, signal = loop.run(state)
-        except (TrainingError, OSError) as error:
-            if isinstance(error, BrokenPipeError):
-                raise
-            raise TrainingError(f"{error}. {_what_is_left(folder)}") from error
         if folder:
             hosts.tell(f"saved step {int(state.step)} in {folder}")
     if signal:
@@ -161,40 +110,41 @@ def run(
     return state
 
 
-_NOT_SHARED = "the processes do not see the same run folder; use a shared disk, or a gs:// folder"
+def _events_folder(folder: RunFolder | None, tensorboard: PathLike | None) -> epath.Path | None:
+    if tensorboard is None:
+        return folder.path / "tensorboard" if folder else None
+    import_extra("tensorboardX", "plot", "TensorBoard")
+    return storage_path(tensorboard)
 
 
-@dataclasses.dataclass
-class _Output:
-    """Where the loop's records and states go. Only process 0 has a journal, and owns the folder."""
-
-    journal: Journal | None
-    saver: Saver | None
-    owned: Callable[[], bool] | None
-    save_optimizer: bool
-    watchers: list[Callable[[Record], None] | None]
-
-    def log(self, record: Record) -> None:
-        if self.owned and not self.owned():
-            self.journal = None
-            raise TrainingError("another run has taken over the folder")
-        if self.saver:
-            self.saver.check()
-        if self.journal:
-            self.journal.write(record)
-        for watcher in filter(None, self.watchers):
-            watcher(record)
-
-    def save(self, step: int, state: TrainState) -> None:
-        if self.journal:
-            self.journal.sync()
-        if self.saver:
-            self.saver.save(step, resume.checkpoint_arrays(state, optimizer=self.save_optimizer))
-
-    def close(self) -> None:
-        if self.journal:
-            self.journal.sync()
-            self.journal.plot()
+def _open_inputs(
+    config: RunConfig,
+    folder: RunFolder | None,
+    load: PathLike | None,
+    init: PathLike | StoredModel | None,
+    cache_dir: PathLike | None,
+) -> tuple[StoredModel | None, Data]:
+    """The initial model, unless a checkpoint takes its place, and the data. Nothing is written."""
+    if folder:
+        resume.require_usable(folder)
+    initial = None
+    if source := _with_checkpoint(folder, load):
+        resume.require_same_model(source, config)
+        assets = source.read_assets()
+    else:
+        initial = _open_initial(init, config)
+        assets = initial.assets if initial else Assets()
+    train = config.train
+    return initial, load_data(
+        config.data,
+        seq_len=train.seq_len,
+        vocab_size=config.model.vocab_size,
+        seed=train.seed,
+        train_samples=train.steps * train.batch_size,
+        valid_samples=train.eval_steps * train.batch_size,
+        assets=assets,
+        cache_dir=cache_dir,
+    )
 
 
 def _with_checkpoint(folder: RunFolder | None, load: PathLike | None) -> RunFolder | None:
@@ -236,9 +186,3 @@ def _first_state(
         model = Model(config.model, rngs=nnx.Rngs(config.train.seed), mesh=mesh)
     model.assets = assets
     return init_state(config, model=model)
-
-
-def _what_is_left(folder: RunFolder | None) -> str:
-    if folder and (steps := folder.steps()):
-        return f"The run has stopped, and {folder} holds a good checkpoint of step {steps[-1]}"
-    return "The run has stopped before its first checkpoint"

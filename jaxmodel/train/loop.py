@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxmodel.config import RunConfig, flops_per_token
 from jaxmodel.data import Data, batches
+from jaxmodel.formats.tokenizer import byte_assets
 from jaxmodel.memory import host_memory, require_memory
 from jaxmodel.sharding import target_platform
 from jaxmodel.train.errors import TrainingError
@@ -53,16 +54,15 @@ class Loop:
     """Takes a state to the config's last step. The functions are all that it knows of files.
 
     Attributes:
-        log: Receives each step's record, in order.
+        watchers: Receive each step's record, in order.
         save: Receives a state that is known to be finite, after its step was logged.
         profile: The first and the last step of a trace, and its folder.
     """
 
     config: RunConfig
     data: Data
-    log: Callable[[Record], None]
+    watchers: Sequence[Callable[[Record], None]]
     save: Callable[[int, TrainState], None]
-    bytewise: bool
     check_finite: bool
     profile: tuple[int, int, str] | None
 
@@ -92,7 +92,7 @@ class Loop:
                 if step < train.steps:
                     batch = next(feed)
                 if previous:
-                    self.log(self._read(previous))
+                    self._log(self._read(previous))
                     stop = stop or int(previous.signal)
                 previous = launched
 
@@ -106,13 +106,17 @@ class Loop:
                 stop = stop or int(launched.signal)
                 if step == last:
                     trace.close()
-                self.log(record | (self._validate(state) if validating and not stop else {}))
+                self._log(record | (self._validate(state) if validating and not stop else {}))
                 if saving or stop:
                     self.save(step, state)
                 if stop:
                     break
                 self._clock = time.perf_counter()
         return state, stop
+
+    def _log(self, record: Record) -> None:
+        for watcher in self.watchers:
+            watcher(record)
 
     def _compile(self, state: TrainState, batch: Arrays) -> jax.stages.Compiled:
         began = time.perf_counter()
@@ -155,4 +159,5 @@ class Loop:
         feed = itertools.islice(self._feed(self.data.valid, state, 0), self.config.train.eval_steps)
         sums = jax.device_get([self._evaluate(state.model, batch) for batch in feed])
         nats, tokens = np.sum(sums, axis=0, dtype=np.float64).tolist()
-        return validation_record(nats, tokens, bytewise=self.bytewise)
+        bytewise = self.data.assets.get("tokenizer.json") == byte_assets().get("tokenizer.json")
+        return validation_record(nats, tokens, bytewise=bytewise)

@@ -1,0 +1,98 @@
+"""Where a run's records and states go."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from etils import epath
+
+from jaxmodel.checkpoint.runs import Record, RunFolder, accessing
+from jaxmodel.checkpoint.runs_arrays import Saver
+from jaxmodel.checkpoint.runs_lock import exclusive
+from jaxmodel.config._base import require
+from jaxmodel.errors import notice
+from jaxmodel.formats.stored import Assets
+from jaxmodel.train import hosts
+from jaxmodel.train.errors import TrainingError
+from jaxmodel.train.journal import Journal
+from jaxmodel.train.resume import checkpoint_arrays
+from jaxmodel.train.state import TrainState
+
+NOT_SHARED = "the processes do not see the same run folder; use a shared disk, or a gs:// folder"
+
+
+class Output:
+    """Every process saves its shards. Process 0 also owns the folder, and keeps the journal."""
+
+    def __init__(
+        self,
+        stack: contextlib.ExitStack,
+        folder: RunFolder | None,
+        events: epath.Path | None,
+        *,
+        optimizer: bool,
+    ) -> None:
+        """Claim the folder until `stack` closes. Nothing in it is changed yet."""
+        self._stack, self._folder, self._events, self._optimizer = stack, folder, events, optimizer
+        self._journal: Journal | None = None
+        self._saver: Saver | None = None
+        self._owned = None
+        if folder and hosts.is_primary():
+            self._owned = stack.enter_context(exclusive(folder))
+
+    @contextlib.contextmanager
+    def writing(self, record: Record, assets: Assets, start: int) -> Iterator[None]:
+        """Open the files at step `start`. The block ends once all that it wrote is durable."""
+        folder = self._folder
+        with hosts.together(), accessing(folder or self._events):
+            if hosts.is_primary():
+                if folder:
+                    for step in folder.steps(whole=False):
+                        folder.delete(step)
+                    folder.write_record(record, assets)
+                self._journal = Journal(self._stack, folder and folder.path, self._events, start)
+        with hosts.together():
+            require(not folder or folder.has_record(), NOT_SHARED)
+        try:
+            with contextlib.ExitStack() as running:
+                if folder:
+                    self._saver = running.enter_context(
+                        Saver(folder, keep=record.config.train.keep)
+                    )
+                running.callback(self._close_journal)
+                yield
+        except BrokenPipeError:
+            raise
+        except (TrainingError, OSError) as error:
+            raise TrainingError(f"{error}. {self._what_is_left()}") from error
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        if self._owned and not self._owned():
+            self._journal = None
+            raise TrainingError("another run has taken over the folder")
+        if self._saver:
+            self._saver.check()
+        if self._journal:
+            self._journal.write(record)
+
+    def save(self, step: int, state: TrainState) -> None:
+        if self._journal:
+            self._journal.sync()
+        if self._saver:
+            self._saver.save(step, checkpoint_arrays(state, optimizer=self._optimizer))
+
+    def _close_journal(self) -> None:
+        if not self._journal:
+            return
+        self._journal.sync()
+        try:
+            self._journal.plot()
+        except OSError as error:  # Not worth failing a run for, nor hiding why it stopped.
+            notice(f"the plots were not written: {error.strerror or error}")
+
+    def _what_is_left(self) -> str:
+        if self._folder and (steps := self._folder.steps()):
+            return (
+                f"The run has stopped; {self._folder} holds a good checkpoint of step {steps[-1]}"
+            )
+        return "The run has stopped with no checkpoint"
