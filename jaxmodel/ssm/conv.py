@@ -91,6 +91,7 @@ def _keep(mask: Array, x: Array) -> Array:
     return jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, 0)
 
 
+@jax.checkpoint  # Else the gradient would keep a float32 copy of the input for every tap.
 def _convolve(window: Array, weight: Array, bias: Array | None, ages: Array | None) -> Array:
     reach = len(weight) - 1
     length = window.shape[1] - reach

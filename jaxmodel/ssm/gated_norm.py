@@ -1,5 +1,6 @@
 """The gated, grouped RMSNorm after the Mamba2 scan."""
 
+import functools
 import math
 
 import jax
@@ -33,6 +34,14 @@ def gated_rms_norm(
     run = scale.size if group_size is None else group_size
     if run < 1 or scale.size % run:
         raise InputError(f"group_size ({run}) must divide the {scale.size} channels")
+    return _normalise(x, scale, z, run, eps, norm_before_gate)
+
+
+# Recomputed for the gradient, which then keeps only `x` and `z`, in their own type.
+@functools.partial(jax.checkpoint, static_argnums=(3, 5))
+def _normalise(
+    x: Array, scale: Array, z: Array | None, run: int, eps: float, norm_before_gate: bool
+) -> Array:
     y = x.astype(jnp.float32)
     y = y if norm_before_gate else gate(y, z)
     # Pieces lie within one run and, if the channels have several axes, within one head.

@@ -46,13 +46,10 @@ def test_values_and_gradients_on_packed_rows(config, sizes):
     assert_all_close(results(built(config, **sizes), x, PACKED), results(built(config), x, PACKED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "implementation"),
-    [
-        ("mamba2", "pallas"),
-        pytest.param("mamba2", "associative", marks=pytest.mark.slow),
-        pytest.param("mamba1", "associative", marks=pytest.mark.slow),
-    ],
+    [("mamba2", "pallas"), ("mamba2", "associative"), ("mamba1", "associative")],
 )
 def test_a_scan_with_its_initial_and_final_state(kind, implementation):
     # Three groups neither divide tp nor are a multiple of it.
@@ -70,7 +67,9 @@ def advance(module, x, calls):
     return outputs, cache.states
 
 
-@both
+@pytest.mark.parametrize(
+    "config", [pytest.param(MAMBA2, marks=pytest.mark.slow), MAMBA1], ids=["mamba2", "mamba1"]
+)
 @settings(max_examples=15)
 @given(
     lengths=st.tuples(st.integers(0, 24), st.integers(1, 24)),

@@ -121,8 +121,9 @@ def assert_state(cache, outputs, when):
 
 
 @cases("mixer")
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-def test_mixer(name, implementation):
+def test_mixer_in_one_pass(name, implementation):
     params, inputs, outputs = read(name)
     mixer, x = upstream_mixer(params, inputs, implementation), inputs["input"]
     assert_close(mixer(x, segment_ids=inputs.get("seq_idx")), outputs["output"])
