@@ -1,6 +1,6 @@
 """Decoding two models from the hub, in both frameworks, beside transformers.
 
-This downloads 3 GB, and needs 12 GB of memory.
+This downloads 3 GB, and needs about 16 GB of memory.
 """
 
 import functools
