@@ -70,6 +70,8 @@ class Loop:
         """The last state, and the signal that ended the run early or else 0."""
         train, mesh = self.config.train, state.model.mesh
         start = int(state.step)
+        if mesh is None:  # Placed like a restored state, so that a resume finds its step compiled.
+            state = jax.device_put(state, jax.local_devices()[0])
         self._peak = peak_flops(mesh)
         self._evaluate = make_eval_step(self.config)
         with contextlib.ExitStack() as stack:
