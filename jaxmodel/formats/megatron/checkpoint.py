@@ -84,8 +84,12 @@ def read(
     tensors = _without_tied_head(tensors, config)
     tensors = dataclasses.replace(tensors, read=functools.lru_cache(_CACHED_TENSORS)(tensors.read))
     reader = names.name_map(config, paired=paired, tp=tp, expert_cuts=expert_cuts).reader(tensors)
-    stored, padding = StoredModel(config, reader, read_assets(folder)), arguments.get(PADDING_ROWS)
-    return resized(stored, rows - padding) if padding in range(1, rows) else stored
+    stored, padding = (
+        StoredModel(config, reader, read_assets(folder)),
+        arguments.get(PADDING_ROWS, 0),
+    )
+    padded = isinstance(padding, int) and 0 < padding < rows
+    return resized(stored, rows - padding) if padded else stored
 
 
 def write(

@@ -123,7 +123,7 @@ def _mamba2(mixer: Mamba2Config, config: ModelConfig) -> Values:
 
 def _attention(attention: AttentionConfig, config: ModelConfig) -> Values:
     grouped = attention.kv_heads != attention.heads
-    values = {
+    values: Values = {
         "num_attention_heads": attention.heads,
         "kv_channels": attention.head_dim,
         "group_query_attention": grouped,

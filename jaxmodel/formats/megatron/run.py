@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jaxmodel.config import DataConfig, ModelConfig, OptimizerConfig, RunConfig, TrainConfig
 from jaxmodel.config._base import require
+from jaxmodel.config.training import Remat
 from jaxmodel.errors import notice
 from jaxmodel.files import local_path
 from jaxmodel.formats.megatron.flags import Flags, naming
@@ -72,7 +73,9 @@ def _train(flags: Flags, model: ModelConfig, replicas: int) -> TrainConfig:
         f"--train-samples ({samples}) must be at least --global-batch-size ({batch})",
     )
     steps = samples // batch if samples else flags.train_iters or TrainConfig.steps
-    recompute = "selective" if flags.recompute_activations else flags.recompute_granularity
+    recompute: Remat | None = (
+        "selective" if flags.recompute_activations else flags.recompute_granularity
+    )
     # A pipeline's stages become data shards, so that many micro-batches run side by side.
     abreast = math.gcd(micro_batches, flags.pipeline_model_parallel_size)
     with naming(seed="--seed", seq_len="--seq-length", steps="--train-samples / the batch size"):
