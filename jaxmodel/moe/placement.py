@@ -1,6 +1,7 @@
 """The experts on a mesh: the one `shard_map`, for both placements."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxmodel.sharding import mesh_sizes, partition, target_platform
 from jaxmodel.sharding.axes import CUT_EXPERT_RULES, RESIDUAL, RULES
 
 _WIDEN, _NARROW = ("experts", "embed", "expert_mlp"), ("experts", "expert_mlp", "embed")
-_AXES = {"gate": _WIDEN, "up": _WIDEN, "down": _NARROW}
+_AXES: dict[str, tuple[str, ...]] = {"gate": _WIDEN, "up": _WIDEN, "down": _NARROW}
 _AXES |= {f"{name}_bias": axes[::2] for name, axes in _AXES.items()}
 
 
@@ -28,7 +29,7 @@ def apply_experts(
 ) -> tuple[Float[Array, "batch seq hidden"], Int[Array, ""]]:
     """The gated sum of each token's experts, and the rounds. `config.experts` means no expert."""
 
-    def local(weights: Weights, *tokens: Array, **axes: tuple[str, ...]) -> tuple[Array, Array]:
+    def local(weights: Weights, *tokens: Array, **axes: Any) -> tuple[Array, Array]:
         flat = (array.reshape(-1, array.shape[-1]) for array in tokens)
         platform = target_platform(mesh)
         y, rounds = dispatch(weights, *flat, config=config.expert, platform=platform, **axes)
