@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from importlib.metadata import entry_points
 from pathlib import Path
 
 _GOOGLE = "0x1ae0"  # The PCI vendor of every TPU.
@@ -19,5 +20,6 @@ def skip_absent_tpu() -> None:
     if any(vendor.read_text().strip() == _GOOGLE for vendor in vendors):
         return
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-    if importlib.util.find_spec("jax_plugins") is None:
+    plugins = importlib.util.find_spec("jax_plugins") or entry_points(group="jax_plugins")
+    if not (plugins or "PJRT_NAMES_AND_LIBRARY_PATHS" in os.environ):
         os.environ["JAX_PLATFORMS"] = "cpu"

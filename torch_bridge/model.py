@@ -223,6 +223,7 @@ class Model(Weighted):
                 aux[f"layers.{index}"] = residual + update
             if last and index == self._last_mixing and call.seq > 1:
                 residual, update = call.last(residual), call.last(update)
+        assert update is not None  # There is at least one layer.
         if not self._final_norm:
             return (residual + update).to(self.dtype)
         hidden = self._final_norm.after_adding(update, residual)[0]

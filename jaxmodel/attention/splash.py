@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,16 +36,17 @@ def splash_attention(
     padded = length + extra
     block = math.gcd(_BLOCK, padded // sizes.cp)
     names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    blocks: dict[str, Any] = {f"block_{name}": block for name in names}
     with jax.ensure_compile_time_eval():
         kernel = splash.make_splash_mha(
             splash.MultiHeadMask([splash.CausalMask((padded, padded))] * (q.shape[1] // sizes.tp)),
-            block_sizes=splash.BlockSizes(**{f"block_{name}": block for name in names}),
+            block_sizes=splash.BlockSizes(**blocks),
             head_shards=1,
             q_seq_shards=sizes.cp,
             interpret=interpret,
         )
 
-    def local(kernel: Callable, *arrays: Array | None) -> Array:
+    def local(kernel: Callable, *arrays: Any) -> Array:
         return jax.vmap(kernel)(*arrays)
 
     if mesh is None:
@@ -56,7 +58,7 @@ def splash_attention(
         queries,
         keys,
         keys,
-        ids and splash.SegmentIds(PartitionSpec(batch, seq), PartitionSpec(batch)),
+        ids and splash.SegmentIds._make((PartitionSpec(batch, seq), PartitionSpec(batch))),
     )
     sharded = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=queries, check_vma=False)
     return sharded(kernel, q, k, v, ids)[:, :, :length]

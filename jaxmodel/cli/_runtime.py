@@ -7,8 +7,6 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import importlib.metadata
-import importlib.util
 import logging
 import os
 import re
@@ -81,8 +79,6 @@ def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
     """
     import jax
 
-    if jax.config.jax_platforms is None and _only_cpus():
-        jax.config.update("jax_platforms", "cpu")  # Or an installed libtpu would look for a TPU.
     _keep_compilations()
     if hosts is not None:
         _connect(hosts)
@@ -135,23 +131,11 @@ def _report_failed_saves_once() -> None:
     sys.unraisablehook = unless_abandoned
 
 
-def _only_cpus() -> bool:
-    """Whether there is no TPU on the bus, and no plugin for any other accelerator."""
-    from jax._src.hardware_utils import num_available_tpu_chips_and_device_id
-
-    return not (
-        num_available_tpu_chips_and_device_id()[0]
-        or importlib.util.find_spec("jax_plugins")
-        or importlib.metadata.entry_points(group="jax_plugins")
-        or "PJRT_NAMES_AND_LIBRARY_PATHS" in os.environ
-    )
-
-
 def _keep_compilations() -> None:
     """Keep compiled programs in the user's cache folder, unless JAX was told another place."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(home) / "jaxmodel" / "xla"

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from typing import Any, get_args
 
 from jaxmodel.cli import _runtime
@@ -13,7 +14,7 @@ from jaxmodel.errors import InputError
 from jaxmodel.formats.stored import StoredModel
 
 # Each of these flags sets the field of its name.
-_TRAIN_FLAGS = {
+_TRAIN_FLAGS: dict[str, tuple[Callable[[str], int], str]] = {
     "steps": (positive_int, "the step to train to; raise it to go on with a finished run"),
     "batch_size": (positive_int, "sequences in a step, over all devices"),
     "seq_len": (positive_int, "tokens in a sequence"),

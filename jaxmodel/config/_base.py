@@ -6,7 +6,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, Union
 
 from jaxmodel.errors import InputError, suggestion
@@ -95,10 +95,12 @@ def or_auto(size: int, derived: int) -> int:
     return derived if size == AUTO else size
 
 
-@functools.cache
-def _hints(cls: type[Config]) -> dict[str, Any]:
+def _read_hints(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+_hints: Callable[[type], dict[str, Any]] = functools.cache(_read_hints)
 
 
 def _plain(value: object) -> object:
@@ -160,14 +162,14 @@ def _checked_union(value: Any, options: tuple[Any, ...], name: str) -> Any:
     return _checked(value, kinds[kind], name)
 
 
-def _checked_scalar(value: Any, hint: type, name: str) -> Any:
+def _checked_scalar(value: Any, hint: Any, name: str) -> Any:
     if hint in (int, float):
         if value in ("inf", "Infinity") and hint is float:
             return math.inf
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             huge = isinstance(value, int) and abs(value) > _LARGEST
             if not huge and (hint is float or float(value).is_integer()):
-                return hint(value)
+                return int(typing.cast(int, value)) if hint is int else float(value)
     elif isinstance(value, hint):
         return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

@@ -99,8 +99,8 @@ def _same_angles(
     """Whether the rotary tables agree to float32's last place, however they are spelled."""
     if not (ours.rope and theirs.rope and ours.rope.width == theirs.rope.width):
         return False
-    mine = ours.rope.table(ours.head_dim, our_length)
-    other = theirs.rope.table(theirs.head_dim, their_length)
+    mine: tuple = ours.rope.table(ours.head_dim, our_length)
+    other: tuple = theirs.rope.table(theirs.head_dim, their_length)
     return all(np.allclose(a, b, rtol=2e-7, atol=0) for a, b in zip(mine, other, strict=True))
 
 

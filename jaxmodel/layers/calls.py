@@ -85,7 +85,11 @@ class Call:
             starts = jax.lax.cummax(jnp.where(opens, slots, starts), axis=1)
             last = ids[jnp.arange(batch), jnp.maximum(counts - 1, 0)]
             segment = jnp.where(counts > 0, last, segment)
-        self._after = {"length": length + counts, "start": starts[:, -1], "segment": segment}
+        self._after: dict[str, Any] = {
+            "length": length + counts,
+            "start": starts[:, -1],
+            "segment": segment,
+        }
         self.context = Context(
             positions=slots - starts if inputs.positions is None else self.enter(inputs.positions),
             lengths=lengths,

@@ -201,7 +201,7 @@ class Branch(HiddenModule, Generic[SomeBranch]):
         prefixes: tuple[str, ...] = ("",),
     ) -> None:
         super()._build(config, source, mesh, dtype)
-        self.config = branch or config.branch(self.config_type)
+        self.config = cast(SomeBranch, branch or config.branch(self.config_type))
         self._repeats = len(prefixes)
         mesh_sizes(mesh).check_branch(self.config)
         slots = {

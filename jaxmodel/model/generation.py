@@ -100,7 +100,9 @@ def _decode(
         return out.cache, last, block.at[:, count].set(last), count + 1
 
     block = jnp.zeros((len(last), _STEPS_PER_CALL), jnp.int32)
-    cache, _, block, count = jax.lax.while_loop(unfinished, step, (cache, last, block, 0))
+    cache, _, block, count = jax.lax.while_loop(
+        unfinished, step, (cache, last, block, jnp.int32(0))
+    )
     return cache, constrain(block, model.mesh, (None, None)), count
 
 

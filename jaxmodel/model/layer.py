@@ -72,7 +72,8 @@ class Layer(HiddenModule):
             name: norm(self._arrays(), name, x.astype(self.dtype), self._norm)
             for name in dict.fromkeys(self.config.norm_names)
         }
-        updates, aux = {}, {}
+        updates: dict[str, State] = {}
+        aux: dict[str, Array] = {}
         for number, (kind, branch) in enumerate(self._branches().items()):
             own = context.fold(number)
             state = states[kind] if states and states[kind] else None

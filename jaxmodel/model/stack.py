@@ -57,7 +57,8 @@ class Stack(HiddenModule):
 
     def _apply(self, x: Array, context: Context, states: list[list[Any]] | None) -> Result:
         x = x.astype(jnp.float32 if self.config.residual_fp32 else self.dtype)
-        updates, aux = [], {}
+        updates = []
+        aux: dict[str, Array] = {}
         for number, (run, block) in enumerate(zip(self._runs, self.blocks, strict=True)):
             x, update, found = _apply_run(run, list(block), x, context, states and states[number])
             updates.append(update)
@@ -102,7 +103,7 @@ def _apply_run(run: Run, block: list[Layer], x: Array, context: Context, states:
         x, (updates, found) = period(x, (block, run.start, states))
     else:
         x, (updates, found) = jax.lax.scan(period, x, (block, jnp.array(run.indices(0)), states))
-    aux = {}
+    aux: dict[str, Array] = {}
     for place, values in enumerate(found):
         for name, value in values.items():
             each = jnp.unstack(value) if run.repeats > 1 else [value]

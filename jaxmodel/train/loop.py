@@ -160,6 +160,6 @@ class Loop:
         """The loss on the same held-out batches each time."""
         feed = itertools.islice(self._feed(self.data.valid, state, 0), self.config.train.eval_steps)
         sums = jax.device_get([self._evaluate(state.model, batch) for batch in feed])
-        nats, tokens = np.sum(sums, axis=0, dtype=np.float64).tolist()
+        nats, tokens = map(float, np.array(sums, np.float64).sum(axis=0))
         bytewise = self.data.assets.get("tokenizer.json") == byte_assets().get("tokenizer.json")
         return validation_record(nats, tokens, bytewise=bytewise)

@@ -26,7 +26,12 @@ _BATCH_TYPES = {
     "positions": jnp.int32,
 }
 # How a metric of the parts becomes one of the batch, by the end of its name. The rest are means.
-_REDUCTIONS = {"tokens": jnp.sum, "load": jnp.sum, "dropped": jnp.sum, "rounds": jnp.max}
+_REDUCTIONS: dict[str, Callable] = {
+    "tokens": jnp.sum,
+    "load": jnp.sum,
+    "dropped": jnp.sum,
+    "rounds": jnp.max,
+}
 
 
 def abstract_batch(config: RunConfig, *, mesh: Mesh | None = None) -> dict[str, Any]:

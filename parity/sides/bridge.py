@@ -53,7 +53,8 @@ class Bridge:
         return joined(traces)
 
     def _alone(self, tokens: np.ndarray, inputs: Trace, cached: bool) -> Trace:
-        twin, trace = self._twin, {}
+        twin = self._twin
+        trace: Trace = {}
         for index, layer in enumerate(twin._layers):
             x, name = inputs[residual_before(index)], f"layers.{index}"
             cache = layer.init_cache(*tokens.shape) if cached else None

@@ -133,7 +133,7 @@ class Transformers:
             self._taps = {}
             self._inputs = {n: torch.tensor(inputs[n][:, piece]) for n in names} if inputs else {}
             ids = torch.tensor(tokens[:, piece]).to(self._device, torch.long)
-            options = {keyword: cache}
+            options: dict[str, object] = {keyword: cache}
             if "position_ids" in accepted:  # Left alone, Bamba restarts them in every call.
                 positions = torch.arange(piece.start, piece.stop, device=self._device)
                 options["position_ids"] = positions.expand_as(ids)

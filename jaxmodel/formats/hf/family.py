@@ -131,7 +131,8 @@ def _build(fields: Fields) -> ModelConfig:
     symbols = {kind: symbol for symbol, kind in SYMBOLS.items()}
     if set(names) <= set(symbols):
         pattern = "".join(symbols[name] for name in names)
-        return ModelConfig(pattern=pattern, **{name: branches[name] for name in names}, **nested)
+        used = {name: branches[name] for name in names}
+        return ModelConfig.from_dict({"pattern": pattern, **used, **nested})
     layers = {
         name: LayerConfig.from_dict(
             {"branches": [branches[kind] for kind in name.split("+")], "shared_norm": "+" in name}

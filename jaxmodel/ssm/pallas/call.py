@@ -128,7 +128,9 @@ class _Grid:
             cost_estimate=pl.CostEstimate(
                 flops=2 * self.batch * self.length * each,
                 transcendentals=self.batch * self.length * self.heads * self.size,
-                bytes_accessed=sum(x.size * x.dtype.itemsize for x in (*arrays, *shapes)),
+                bytes_accessed=sum(
+                    x.size * x.dtype.itemsize for x in jax.tree.leaves((arrays, shapes))
+                ),
             ),
             interpret=self.interpret,
             name=f"ssd_{kernel.__name__}",
