@@ -48,7 +48,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Every argument that `run` reads, and those of `add_model_arguments`."""
+    """Every argument that `Request` reads, and those of `add_model_arguments`."""
     add_model_arguments(parser)
     group = parser.add_argument_group("prompts")
     source = group.add_mutually_exclusive_group(required=True)
@@ -133,13 +133,6 @@ def open_tokenizer(args: argparse.Namespace, assets: "Assets") -> "Tokenizer":
     if not (args.tokenizer or assets.files):
         raise InputError(f"{args.model} has no tokenizer; name one with --tokenizer")
     return Tokenizer(load_assets(args.tokenizer) if args.tokenizer else assets)
-
-
-def run(
-    args: argparse.Namespace, config: ModelConfig, assets: "Assets", generate: Generate
-) -> None:
-    """Print the continuation of each prompt, then the speed."""
-    Request(args, config, assets).run(generate)
 
 
 class Request:

@@ -20,9 +20,11 @@ def main(words: Sequence[str]) -> None:
     sizes = MeshConfig.parse(args.mesh) if args.mesh else None
     _runtime.prepare(sizes.devices if sizes else 1)
 
-    from jaxmodel.checkpoint import load
+    from jaxmodel.checkpoint.models import open_source
+    from jaxmodel.model.weights import from_stored
     from jaxmodel.sharding import make_mesh
 
     mesh = make_mesh(**sizes.to_dict()) if sizes else None
-    model = load(args.model, dtype=args.dtype, mesh=mesh, rope_length=args.rope_length)
-    prompting.run(args, model.config, model.assets, model.generate)
+    stored = open_source(args.model).with_rope_length(args.rope_length)
+    request = prompting.Request(args, stored.config, stored.assets)
+    request.run(from_stored(stored, dtype=args.dtype, mesh=mesh).generate)

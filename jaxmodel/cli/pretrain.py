@@ -11,7 +11,7 @@ from jaxmodel.config._base import require
 from jaxmodel.console import Parser, positive_int, say
 from jaxmodel.errors import InputError, Notice, notice
 from jaxmodel.files import local_path
-from jaxmodel.formats.megatron.compare import first_difference
+from jaxmodel.formats.equivalence import differences
 from jaxmodel.formats.megatron.flags import Flags
 from jaxmodel.formats.megatron.reference import summary
 from jaxmodel.formats.megatron.run import read_run
@@ -119,8 +119,8 @@ def _initial_model(source: str, model: ModelConfig, words: list[str]) -> StoredM
             raise
         stored = open_source(source, megatron_flags=words)  # Its own arguments were not enough.
     stored = resized(stored, max(stored.config.vocab_size, model.vocab_size))
-    if difference := first_difference(stored.config, model):
-        name, theirs, ours = difference
+    for found in differences(stored.config, model):
+        name, theirs, ours = found.setting, found.ours, found.theirs
         notice(f"--load {source} has {name} = {theirs}, and the flags train with {ours}")
     return stored
 

@@ -85,7 +85,9 @@ def test_chat_goes_through_the_template_and_prints_only_the_reply(folder, capsys
             on_token(np.array([token]))
 
     args = parser.parse_args([folder, "--prompt", "{{ 1 }}", "--system", "Hush"])
-    prompting.run(args, formats.open_model(folder).config, Assets(tuple(files.items())), generate)
+    prompting.Request(args, formats.open_model(folder).config, Assets(tuple(files.items()))).run(
+        generate
+    )
     assert capsys.readouterr().out == "ok\n"
 
 

@@ -14,13 +14,14 @@ from jaxmodel.config import (
     ModelConfig,
     MoEConfig,
     RopeConfig,
+    RouterConfig,
     YarnScaling,
 )
 from jaxmodel.config._base import require
 from jaxmodel.config.dense import BranchConfig
 from jaxmodel.config.patterns import SYMBOLS
 from jaxmodel.errors import InputError, notice
-from jaxmodel.formats.megatron.compare import first_difference, plainest_router
+from jaxmodel.formats.equivalence import differences
 from jaxmodel.formats.megatron.flags import FLAGS
 from jaxmodel.formats.megatron.model import DT_LIMITS, MAMBA_SPECS, Trainer, model_config
 from jaxmodel.formats.megatron.saved import as_words
@@ -82,8 +83,8 @@ def _require_same(config: ModelConfig, values: Values, trainer: Trainer) -> None
         again = model_config(as_words(values))
     except InputError as error:
         raise InputError(f"Megatron's flags cannot express this model: {error}") from None
-    if difference := first_difference(config, again):
-        name, ours, theirs = difference
+    if found := differences(config, again):
+        name, ours, theirs = found[0].setting, found[0].ours, found[0].theirs
         raise InputError(
             f"the trainer {trainer!r} cannot express {name} = {ours}, and would compute with "
             f"{theirs}; choose another format or trainer"
@@ -203,8 +204,16 @@ def _mlp(mlp: MLPConfig, config: ModelConfig) -> Values:
     }
 
 
+def _plainest_router(router: RouterConfig) -> RouterConfig:
+    """Renormalising the best of a softmax is a softmax over the best."""
+    alone = not (router.groups or router.expert_bias) and router.top_k > 1
+    if router.score == "softmax" or (router.score == "pre_softmax" and router.normalize and alone):
+        return router.replace(score="softmax", normalize=False)
+    return router
+
+
 def _moe(moe: MoEConfig, config: ModelConfig) -> Values:
-    router = plainest_router(moe.router)
+    router = _plainest_router(moe.router)
     renormalised = router.score == "pre_softmax" and router.normalize
     own_type = renormalised or (router.score == "pre_softmax" and router.expert_bias)
     return _mlp(moe.expert, config) | {

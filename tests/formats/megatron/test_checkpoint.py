@@ -12,9 +12,9 @@ from jaxmodel.cli.main import main
 from jaxmodel.config import LayerConfig, ModelConfig, YarnScaling, preset
 from jaxmodel.errors import InputError, Notice
 from jaxmodel.formats import open_model, write_model
+from jaxmodel.formats.equivalence import differences
 from jaxmodel.formats.folders import cast
 from jaxmodel.formats.megatron import model_config, rope_config
-from jaxmodel.formats.megatron.compare import first_difference
 from tests.formats.megatron.models import FLAGS, MODELS, assert_same_weights, drop_arguments, edit
 from tests.support import random_stored, upstream
 
@@ -125,7 +125,7 @@ def test_layouts_come_back_bit_for_bit(tmp_path, name, layout):
 def test_other_models_come_back(tmp_path, config):
     stored = written(tmp_path / "m", config)
     again = open_model(tmp_path / "m")
-    assert first_difference(config, again.config) is None
+    assert differences(config, again.config) == []
     assert_same_weights(again, stored)
 
 
