@@ -23,8 +23,9 @@ def test_every_layer_kind_compiles_with_its_kernels(topology):
     found = json.loads(python("-m", "tests.plan.compile_for_tpu", topology))
     for kernel in ("splash_mha_fwd", "splash_mha_dkv", "splash_mha_dq", "gmm", "tgmm"):
         assert any(name.startswith(kernel) for name in found["training"]["kernels"]), kernel
-    for step in ("training", "decoding"):
-        assert ["ragged-all-to-all", "ep", "tp"] in found[step]["collectives"]
+    # tp cannot cut one token, so in decoding both its devices hold it, and it travels over ep.
+    for step, axes in (("training", ["ep", "tp"]), ("decoding", ["ep"])):
+        assert ["ragged-all-to-all", *axes] in found[step]["collectives"]
         assert found[step]["moving_experts"] == []
     assert found["loop_flops"] == 7 * 2 * 3 * 256 * 128 * 128
 
