@@ -52,6 +52,8 @@ def test_a_run_killed_again_and_again_ends_bit_identical(documents, tmp_path):
 
     assert [record["step"] for record in metrics(out)] == list(range(1, STEPS + 1))
     assert losses(out) == losses(tmp_path / "whole")
-    np.testing.assert_equal(weights(out), weights(tmp_path / "whole"))
-    assert weights(out)["layers.1.moe.expert_bias"].any()
+    for step in (39, 40):
+        np.testing.assert_equal(weights(out, step), weights(tmp_path / "whole", step))
+    # The bias swings by one rate at each step, so after an even number it may be back at zero.
+    assert weights(out, 39)["layers.1.moe.expert_bias"].any()
     assert (folder.steps(), folder.steps(whole=False)) == ([39, 40], [])
