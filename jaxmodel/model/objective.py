@@ -64,7 +64,8 @@ def loss(
     return cross_entropy + out.aux["loss"], metrics
 
 
-def _targets(batch: Mapping[str, Array]) -> tuple[Int[Array, "b l"], Float[Array, "b l"]]:
+def weighted_targets(batch: Mapping[str, Array]) -> tuple[Int[Array, "b l"], Float[Array, "b l"]]:
+    """Each position's target, and how much it counts."""
     tokens = batch["tokens"]
     real = batch.get("mask", jnp.ones(tokens.shape)).astype(bool)
     weights = batch.get("weights", jnp.ones(tokens.shape)).astype(jnp.float32) * real
@@ -85,7 +86,7 @@ def _summed_cross_entropy(
 ) -> tuple[Array, Array]:
     """Sums over chunks of the sequence, whose logits the backward pass computes again."""
     mesh, vocab, sizes = model.mesh, model.config.vocab_size, mesh_sizes(model.mesh)
-    targets, weights = _targets(batch)
+    targets, weights = weighted_targets(batch)
     rows, length = targets.shape
     shards = sizes.cp if length % sizes.cp == 0 else 1
     budget = _CHUNK_ON_CPU if target_platform(mesh) == "cpu" else _CHUNK

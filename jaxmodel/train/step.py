@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxmodel.config import MoEConfig, RunConfig
 from jaxmodel.model import Model, loss
+from jaxmodel.model.objective import weighted_targets
 from jaxmodel.moe import update_expert_bias
 from jaxmodel.sharding import constrain, sharding
 from jaxmodel.train.feed import batch_sharding
@@ -66,7 +67,7 @@ def _train_step(config: RunConfig, state: TrainState, batch: Arrays) -> tuple[Tr
     parts = config.train.accumulation
     # Each part is divided by an equal share of the batch's tokens, not by its own count, so the
     # mean over the parts is the batch's loss even where they hold unequal numbers of targets.
-    total = batch["weights"].sum() if "weights" in batch else jnp.float32(batch["tokens"].size)
+    total = weighted_targets(batch)[1].sum()
     normalizer = jnp.where(total > 0, total, 1) / parts
 
     def objective(weights: Arrays, part: Arrays, index: Array) -> tuple[Array, Arrays]:

@@ -99,3 +99,11 @@ def test_a_callers_explicit_mesh():
 def test_a_misspelt_batch_key_is_refused():
     with pytest.raises(jaxmodel.InputError, match="segment_ids"):
         jaxmodel.loss(build(), {"tokens": BATCH["tokens"], "segment_id": BATCH["segment_ids"]})
+
+
+def test_the_training_step_averages_over_the_targets_that_it_derives():
+    run = jaxmodel.config.RunConfig(model=HYBRID.replace(pattern="-"))
+    model = build(run.model)
+    want = jaxmodel.loss(model, BATCH)[0]
+    step = jaxmodel.train.make_train_step(run)
+    assert_close(step(jaxmodel.train.init_state(run, model=model), BATCH)[1]["loss"], want, 1e-6)
