@@ -146,7 +146,8 @@ def test_every_rotation_comes_back(tmp_path, case):
 
 
 _HYBRID = MODELS["hybrid"]
-_UNTRUNCATED = {"scaling": YarnScaling(factor=2, original_length=8, truncate=False)}
+# Long enough that the ramp spans a pair, so that rounding its ends changes the angles.
+_UNTRUNCATED = {"scaling": YarnScaling(factor=2, original_length=256, truncate=False)}
 _TWO_BRANCHES = [LayerConfig(branches=[_HYBRID.mlp, _HYBRID.attention])]
 
 
