@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmodel.errors import InputError
@@ -49,7 +50,9 @@ def _normalise(
     y = y.reshape(*x.shape[: -scale.ndim], -1, piece)
     squares = jnp.square(y).sum(-1)
     if piece < run:
-        runs = jnp.arange(squares.shape[-1]) // (run // piece)
+        # A host constant. Computed in the program, it was cut over tp and gathered again, and
+        # jaxlib 0.12.1 then gave wrong results inside the scan over layers.
+        runs = np.arange(squares.shape[-1]) // (run // piece)
         squares = einsum("...i,ij->...j", squares, runs[:, None] == runs)
     y = (y * jax.lax.rsqrt(squares / run + eps)[..., None]).reshape(x.shape) * scale
     return (gate(y, z) if norm_before_gate else y).astype(x.dtype)
