@@ -8,7 +8,7 @@ from jaxmodel.attention.blocked import Earlier, blocked_attention
 from jaxmodel.attention.paths import causal_attention
 from jaxmodel.config import AttentionConfig
 from jaxmodel.layers.context import Context, Result, State, StateSpec
-from jaxmodel.layers.linear import Weights, linear, scaled
+from jaxmodel.layers.linear import Weights, linear, linear_out, scaled
 from jaxmodel.layers.module import Branch
 from jaxmodel.layers.norm import norm
 from jaxmodel.rope import apply_rope
@@ -40,7 +40,7 @@ def attention(
     k, v = (jnp.repeat(y, copies, axis=1) for y in (k, v))
     out = _attend(q, k, v, config, context, state).swapaxes(1, 2)
     out = constrain(out, mesh, ("batch", "seq", "heads", None))
-    return Result(linear(weights, "out_proj", out, axes=2), state and {"k": k, "v": v}, {})
+    return Result(linear_out(weights, "out_proj", out, mesh), state and {"k": k, "v": v}, {})
 
 
 def _copies(config: AttentionConfig, tp: int) -> int:

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+from jaxmodel.sharding import constrain, mesh_sizes
 
 Weights = Mapping[str, Array]
 
@@ -35,3 +38,12 @@ def linear(
 
 def scaled(x: Float[Array, "..."], factor: float) -> Float[Array, "..."]:
     return x if factor == 1 else x * factor
+
+
+def linear_out(
+    weights: Weights, name: str, x: Float[Array, "batch seq ..."], mesh: Mesh | None
+) -> Float[Array, "batch seq hidden"]:
+    """A branch's last `linear`, over all channels of `x`, which tp may cut."""
+    y = linear(weights, name, x, axes=x.ndim - 2)
+    # Asked to go straight to the residual's cut over (cp, tp), XLA gathers the whole sequence.
+    return constrain(y, mesh, ("batch", "seq", None)) if mesh_sizes(mesh).cp > 1 else y

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxmodel.config import MLPConfig
 from jaxmodel.layers.context import Context, Result, State
-from jaxmodel.layers.linear import Weights, linear, scaled
+from jaxmodel.layers.linear import Weights, linear, linear_out, scaled
 from jaxmodel.layers.module import Branch
 from jaxmodel.sharding import constrain
 
@@ -41,7 +41,8 @@ def mlp(
     """The MLP whose weights' names begin with `prefix`."""
     x = constrain(x, mesh, ("batch", "seq", None))
     hidden = activate(lambda name: linear(weights, prefix + name, x), config)
-    return linear(weights, f"{prefix}down", constrain(hidden, mesh, ("batch", "seq", "mlp")))
+    hidden = constrain(hidden, mesh, ("batch", "seq", "mlp"))
+    return linear_out(weights, f"{prefix}down", hidden, mesh)
 
 
 class MLP(Branch[MLPConfig]):

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float
 
 from jaxmodel.config import Mamba1Config, NormConfig
 from jaxmodel.layers.context import Context, Result, State, StateSpec
-from jaxmodel.layers.linear import Weights, linear
+from jaxmodel.layers.linear import Weights, linear, linear_out
 from jaxmodel.layers.module import Branch
 from jaxmodel.layers.norm import norm
 from jaxmodel.sharding import constrain
@@ -50,7 +50,8 @@ def mamba1(
         chunk_size=config.chunk_size,
         mesh=context.mesh,
     )
-    out = linear(weights, "out_proj", placed(gate(y, z).astype(hidden.dtype), "channels"))
+    y = placed(gate(y, z).astype(hidden.dtype), "channels")
+    out = linear_out(weights, "out_proj", y, context.mesh)
     return out, {"x_conv": history, "scan": scanned} if state else None
 
 

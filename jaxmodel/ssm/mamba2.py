@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxmodel.config import Mamba2Config
 from jaxmodel.layers.context import Context, Result, State, StateSpec
-from jaxmodel.layers.linear import Weights, linear, scaled
+from jaxmodel.layers.linear import Weights, linear, linear_out, scaled
 from jaxmodel.layers.module import Branch
 from jaxmodel.sharding import constrain
 from jaxmodel.ssm.arguments import gate, step_sizes
@@ -64,10 +64,10 @@ def mamba2(
     else:
         y = gate(y, parts["z"])
     y = constrain(y, context.mesh, ("batch", "seq", "heads", None))
-    out = linear(weights, "out_proj", y, axes=2)
+    out = linear_out(weights, "out_proj", y, context.mesh)
     if config.d_mlp:
         remainder = jax.nn.silu(project("mlp_gate", "mlp")) * project("mlp_up", "mlp")
-        out = out + linear(weights, "mlp_down", remainder)
+        out = out + linear_out(weights, "mlp_down", remainder, context.mesh)
     return out, after if state else None
 
 

@@ -107,3 +107,14 @@ def test_the_training_step_averages_over_the_targets_that_it_derives():
     want = jaxmodel.loss(model, BATCH)[0]
     step = jaxmodel.train.make_train_step(run)
     assert_close(step(jaxmodel.train.init_state(run, model=model), BATCH)[1]["loss"], want, 1e-6)
+
+
+def test_with_cp_and_tp_together_no_device_holds_the_whole_sequence():
+    config = HYBRID.replace(pattern="M-").with_branches(
+        jaxmodel.config.Mamba2Config, chunk_size=None
+    )
+    model = build(config, mesh=jaxmodel.make_mesh(cp=4, tp=2))
+    gradient = jax.grad(lambda model, x: jaxmodel.loss(model, {"tokens": x, "targets": x})[0])
+    text = jax.jit(gradient).lower(model, some_tokens(1, 4000)).compile().as_text()
+    assert "f32[1,1000,24]" in text
+    assert not re.search(r"f32\[(1,)?4000,\d\d", text)
