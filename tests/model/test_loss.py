@@ -113,8 +113,8 @@ def test_with_cp_and_tp_together_no_device_holds_the_whole_sequence():
     config = HYBRID.replace(pattern="M-").with_branches(
         jaxmodel.config.Mamba2Config, chunk_size=None
     )
-    model = build(config, mesh=jaxmodel.make_mesh(cp=4, tp=2))
+    model = build(config, mesh=jaxmodel.make_mesh(fsdp=2, cp=2, tp=2))
     gradient = jax.grad(lambda model, x: jaxmodel.loss(model, {"tokens": x, "targets": x})[0])
-    text = jax.jit(gradient).lower(model, some_tokens(1, 4000)).compile().as_text()
-    assert "f32[1,1000,24]" in text
-    assert not re.search(r"f32\[(1,)?4000,\d\d", text)
+    text = jax.jit(gradient).lower(model, some_tokens(2, 4000)).compile().as_text()
+    assert "f32[1,2000,24]" in text
+    assert not re.search(r"f32\[([12],)?4000,\d\d", text)
