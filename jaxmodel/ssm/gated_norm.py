@@ -50,9 +50,10 @@ def _normalise(
     y = y.reshape(*x.shape[: -scale.ndim], -1, piece)
     squares = jnp.square(y).sum(-1)
     if piece < run:
-        # A host constant. Computed in the program, it was cut over tp and gathered again, and
-        # jaxlib 0.12.1 then gave wrong results inside the scan over layers.
         runs = np.arange(squares.shape[-1]) // (run // piece)
-        squares = einsum("...i,ij->...j", squares, runs[:, None] == runs)
+        # A constant that XLA's CPU backend cannot look into. It gives wrong results both for a
+        # visible matrix of ones (jaxlib 0.10.2) and for one computed on a mesh (0.12.1).
+        together = jax.lax.optimization_barrier(jnp.asarray(runs[:, None] == runs, jnp.float32))
+        squares = einsum("...i,ij->...j", squares, together)
     y = (y * jax.lax.rsqrt(squares / run + eps)[..., None]).reshape(x.shape) * scale
     return (gate(y, z) if norm_before_gate else y).astype(x.dtype)
