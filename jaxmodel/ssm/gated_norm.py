@@ -48,12 +48,14 @@ def _normalise(
     # Pieces lie within one run and, if the channels have several axes, within one head.
     piece = math.gcd(run, scale.shape[-1])
     y = y.reshape(*x.shape[: -scale.ndim], -1, piece)
-    squares = jnp.square(y).sum(-1)
-    if piece < run:
-        runs = np.arange(squares.shape[-1]) // (run // piece)
-        # A constant that XLA's CPU backend cannot look into. It gives wrong results both for a
-        # visible matrix of ones (jaxlib 0.10.2) and for one computed on a mesh (0.12.1).
-        together = jax.lax.optimization_barrier(jnp.asarray(runs[:, None] == runs, jnp.float32))
-        squares = einsum("...i,ij->...j", squares, together)
+    # Keep these forms. XLA's CPU backend gives wrong results if one run is summed by a matrix of
+    # ones (jaxlib 0.10.2), or if the matrix is computed on the mesh (0.12.1).
+    if run == scale.size:
+        squares = jnp.square(y).sum((-2, -1))[..., None]
+    else:
+        squares = jnp.square(y).sum(-1)
+        if piece < run:
+            runs = np.arange(squares.shape[-1]) // (run // piece)
+            squares = einsum("...i,ij->...j", squares, runs[:, None] == runs)
     y = (y * jax.lax.rsqrt(squares / run + eps)[..., None]).reshape(x.shape) * scale
     return (gate(y, z) if norm_before_gate else y).astype(x.dtype)
