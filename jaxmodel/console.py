@@ -85,6 +85,11 @@ def run_command(prog: str, command: Callable[[], int | None]) -> int:
             # Otherwise Python reports the closed pipe again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
+        except OSError as error:
+            if error.filename is None:
+                raise
+            say(f"{prog}: error: cannot use {error.filename}: {error.strerror}; check the path")
+            return 2
 
 
 def dispatch(

@@ -28,6 +28,10 @@ def local_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
 def sniff_encoding(head: bytes) -> str:
     """The encoding of a text file, from its first few hundred bytes."""
     for mark, encoding in _MARKS:
@@ -61,16 +65,20 @@ def read_text(path: PathLike) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
 
 
-def read_json(path: PathLike) -> dict[str, Any]:
-    """A file that holds one JSON object."""
-    text = read_text(path)
+def parse_json(text: str, source: object) -> dict[str, Any]:
+    """One JSON object. `source` names it in errors."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}); repair or restore it") from None
+        raise InputError(f"{source} is not valid JSON ({error}); repair or restore it") from None
     if not isinstance(value, dict):
-        raise InputError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+        raise InputError(f"{source} must hold a JSON object; repair or restore it")
     return value
+
+
+def read_json(path: PathLike) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    return parse_json(read_text(path), path)
 
 
 def write_json(path: Path, value: object) -> None:
@@ -78,16 +86,26 @@ def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
+def _claimable(path: PathLike, overwrite: bool) -> Path:
+    if not os.fspath(path) or is_remote(path):
+        raise InputError(f"name a folder on a local or mounted disk, not {os.fspath(path)!r}")
+    try:
+        target = local_path(path).resolve()
+        if target.exists() and not target.is_dir():
+            raise InputError(f"{path} is a file; name a folder")
+        if target.exists() and any(target.iterdir()) and not overwrite:
+            raise InputError(f"{path} is not empty; name a new folder, or pass --overwrite")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    if Path.cwd().is_relative_to(target):
+        raise InputError(f"{path} holds the working directory; name a folder of its own")
+    return target
+
+
 @contextlib.contextmanager
 def new_folder(path: PathLike, *, overwrite: bool = False) -> Iterator[Path]:
     """Yield a scratch folder that becomes `path` once the block has ended without an error."""
-    target = local_path(path).resolve()
-    if target.exists() and not target.is_dir():
-        raise InputError(f"{path} is a file; name a folder")
-    if target.exists() and any(target.iterdir()) and not overwrite:
-        raise InputError(f"{path} is not empty; name a new folder, or pass --overwrite")
-    if Path.cwd().is_relative_to(target):
-        raise InputError(f"{path} holds the working directory; name a folder of its own")
+    target = _claimable(path, overwrite)
     scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     replaced = scratch.with_suffix(".replaced")
     try:

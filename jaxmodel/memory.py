@@ -1,13 +1,20 @@
 """Refusing what cannot fit, before it is allocated."""
 
+import contextlib
 import os
+from pathlib import Path
 
 from jaxmodel.errors import InputError
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
 
 def host_memory() -> int:
-    """This machine's physical memory, in bytes."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """This machine's physical memory, or its container's limit if that is lower, in bytes."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # With no limit, the file says "max".
+        size = min(size, int(_CONTAINER_LIMIT.read_text()))
+    return size
 
 
 def require_memory(needed: int, available: int, what: str, fix: str) -> None:

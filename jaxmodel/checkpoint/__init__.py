@@ -1,5 +1,13 @@
 """Run folders, and loading and saving models."""
 
-from jaxmodel.checkpoint.models import load, save
+from typing import TYPE_CHECKING
+
+from jaxmodel._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from jaxmodel.checkpoint.models import load, save
 
 __all__ = ["load", "save"]
+
+# Lazy, because converting or describing a model folder needs no JAX.
+__getattr__ = lazy_names(__name__, dict.fromkeys(__all__, "models"))

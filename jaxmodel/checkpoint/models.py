@@ -7,22 +7,12 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxmodel import formats
-from jaxmodel.checkpoint import runs
+from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.config.weights import weight_specs
-from jaxmodel.errors import InputError
 from jaxmodel.files import PathLike
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.model import Model
 from jaxmodel.model.weights import from_stored, to_stored
-
-
-def open_source(source: PathLike, **options: Any) -> StoredModel:
-    """A run folder's newest checkpoint, or whatever `formats.open_model` opens."""
-    if not runs.is_run(source):
-        return formats.open_model(source, **options)
-    if options:
-        raise InputError(f"{source} is a run folder, which takes no {', '.join(options)}")
-    return runs.open_run(source)
 
 
 def load(
@@ -31,6 +21,7 @@ def load(
     dtype: DTypeLike = "float32",
     mesh: Mesh | None = None,
     rope_length: int | None = None,
+    step: int | None = None,
     **options: Any,
 ) -> Model:
     """Load a run folder, a model folder of any format, or a Hugging Face hub id.
@@ -39,9 +30,10 @@ def load(
         dtype: The type of the weights and of the computation.
         mesh: Weights go straight into their shards on it.
         rope_length: Replaces the config's field of that name.
+        step: A run's checkpoint other than the newest.
         options: What a Megatron checkpoint cannot tell by itself; see docs/megatron.md.
     """
-    stored = open_source(source, **options).with_rope_length(rope_length)
+    stored = open_source(source, step=step, **options).with_rope_length(rope_length)
     return from_stored(stored, dtype=dtype, mesh=mesh)
 
 

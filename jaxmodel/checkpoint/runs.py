@@ -21,7 +21,7 @@ from jaxmodel.config import RunConfig
 from jaxmodel.config.training import require_version
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.errors import InputError, missing_extra, notice
-from jaxmodel.files import PathLike, decode_text, local_path
+from jaxmodel.files import PathLike, decode_text, is_remote, local_path, parse_json
 from jaxmodel.formats.stored import Assets, StoredModel
 
 RUN_VERSION = 1
@@ -41,10 +41,6 @@ class Record:
     config: RunConfig
     data: str
     stacks: Mapping[str, tuple[str, ...]]
-
-
-def is_remote(path: PathLike) -> bool:
-    return "://" in os.fspath(path)
 
 
 def storage_path(path: PathLike) -> epath.Path:
@@ -85,7 +81,9 @@ def accessing(path: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot use {path}: {error.strerror or error}") from None
+        raise InputError(
+            f"cannot use {error.filename or path}: {error.strerror or error}"
+        ) from None
 
 
 class RunFolder:
@@ -102,16 +100,14 @@ class RunFolder:
         with accessing(self):
             return (self.path / _RECORD).exists()
 
+    def has_checkpoint(self) -> bool:
+        return self.has_record() and bool(self.steps())
+
     def read_record(self) -> Record:
         source = os.path.join(self.name, _RECORD)
         with accessing(source):
-            text = decode_text((self.path / _RECORD).read_bytes(), source)
-        try:
-            stored = json.loads(text)
-            version = stored.get("version")
-        except (ValueError, RecursionError, AttributeError):
-            raise InputError(f"{source} is not a JSON object; repair or restore it") from None
-        require_version(source, version, RUN_VERSION)
+            stored = parse_json(decode_text((self.path / _RECORD).read_bytes(), source), source)
+        require_version(source, stored.get("version"), RUN_VERSION)
         try:
             stacks = {key: tuple(map(str, names)) for key, names in stored["stacks"].items()}
             return Record(RunConfig.from_dict(stored["config"]), stored["data"], stacks)
@@ -168,14 +164,14 @@ class RunFolder:
         return sorted(c for c in children if c != folder and not c.name.startswith("."))
 
 
-def is_run(path: PathLike) -> bool:
-    """Whether `path` is a folder that training wrote."""
-    return bool(os.fspath(path)) and RunFolder(path).has_record()
-
-
 def open_run(path: PathLike, *, step: int | None = None) -> StoredModel:
     """The weights of a run's newest whole checkpoint, or of the one at `step`."""
     folder = RunFolder(path)
+    if is_remote(path) and not folder.has_record():
+        raise InputError(
+            f"{folder} has no {_RECORD}, and only run folders are read from a bucket; "
+            "check the path, or copy the model to a disk"
+        )
     record = folder.read_record()
     step = folder.latest_step() if step is None else step
     if step is None:

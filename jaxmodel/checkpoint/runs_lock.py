@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator
 
 from etils import epath
 
-from jaxmodel.checkpoint.runs import RunFolder, accessing, is_remote, write_whole
+from jaxmodel.checkpoint.runs import RunFolder, accessing, write_whole
 from jaxmodel.errors import InputError, notice
+from jaxmodel.files import is_remote
 
 BEAT_SECONDS = 10.0
 _MISSED_BEATS = 4

@@ -80,11 +80,11 @@ def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
     import jax
 
     _keep_compilations()
+    local = devices
     if hosts is not None:
         _connect(hosts)
-    from jax._src.distributed import global_state  # The public count would start the backend.
-
-    local = -(-devices // global_state.num_processes)
+        # A detected cluster brings its own devices, and counting its processes would start JAX.
+        local = -(-devices // hosts.count) if hosts.count else 0
     # Each simulated device has a thread, so a mesh meant for a pod is left to fail its own check.
     if 1 < local <= MAX_SIMULATED_DEVICES or (hosts is not None and local == 1):
         with contextlib.suppress(RuntimeError):  # The backend is running, with the devices it has.

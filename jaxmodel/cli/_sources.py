@@ -1,14 +1,12 @@
-"""Opening the model that a command names, be it a run folder, a model folder or a hub id."""
+"""The flags with which `convert` and `describe` open a model."""
 
 import argparse
 from collections.abc import Callable
 from typing import Any
 
 from jaxmodel.console import positive_int
-from jaxmodel.errors import InputError
 from jaxmodel.formats import folders
 from jaxmodel.formats.megatron import checkpoint as megatron
-from jaxmodel.formats.stored import StoredModel
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, writing: bool = True) -> None:
@@ -29,19 +27,6 @@ def given(args: argparse.Namespace, function: Callable[..., Any]) -> dict[str, A
 
 
 def read_options(args: argparse.Namespace) -> dict[str, Any]:
-    options = given(args, megatron.read)
-    return options if args.activation is None else options | {"activation": args.activation}
-
-
-def open_run(source: str, args: argparse.Namespace) -> StoredModel | None:
-    """The source's weights if it is a training run."""
-    if not folders.is_run(source):
-        if args.step is not None:
-            raise InputError(f"--step needs a run folder, and {source} is none")
-        return None
-    if options := read_options(args):
-        flag = next(iter(options)).replace("_", "-")
-        raise InputError(f"{source} is a run folder, which takes no --{flag}")
-    from jaxmodel.checkpoint import runs
-
-    return runs.open_run(source, step=args.step)
+    """The options of `open_source` that were given."""
+    own = {name: getattr(args, name) for name in ("step", "activation")}
+    return given(args, megatron.read) | {k: v for k, v in own.items() if v is not None}

@@ -4,15 +4,16 @@ import argparse
 import dataclasses
 from typing import Any
 
+from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.cli import _sources
 from jaxmodel.config import count_parameters
 from jaxmodel.console import Parser, positive_int, say
 from jaxmodel.errors import InputError
 from jaxmodel.files import local_path
 from jaxmodel.formats import folders
-from jaxmodel.formats.assets import ORIGIN
+from jaxmodel.formats.assets import with_tokenizer
 from jaxmodel.formats.megatron import checkpoint as megatron
-from jaxmodel.formats.stored import Assets, StoredModel
+from jaxmodel.formats.stored import StoredModel
 
 
 def main(words: list[str]) -> None:
@@ -20,8 +21,7 @@ def main(words: list[str]) -> None:
     options = _write_options(args)
     if args.overwrite and _holds(args.dest, args.source):
         raise InputError(f"replacing {args.dest} would delete {args.source}; name a new folder")
-    stored = _sources.open_run(args.source, args)
-    stored = stored or folders.open_model(args.source, **_sources.read_options(args))
+    stored = open_source(args.source, **_sources.read_options(args))
     stored = stored.with_rope_length(args.rope_length)
     if args.tokenizer is not None:
         stored = _with_tokenizer(stored, args.tokenizer)
@@ -88,6 +88,4 @@ def _with_tokenizer(stored: StoredModel, source: str) -> StoredModel:
     size, rows = Tokenizer(assets).vocab_size, stored.config.vocab_size
     if size > rows:
         raise InputError(f"--tokenizer {source} has {size} tokens, and the model only {rows}")
-    files = [file for file in assets.files if file[0] != ORIGIN]
-    files += [file for file in stored.assets.files if file[0] == ORIGIN]
-    return dataclasses.replace(stored, assets=Assets(tuple(sorted(files))))
+    return dataclasses.replace(stored, assets=with_tokenizer(stored.assets, assets))

@@ -5,6 +5,7 @@ import collections
 import json
 from typing import Any
 
+from jaxmodel.checkpoint.sources import open_config
 from jaxmodel.cli import _sources
 from jaxmodel.config import (
     AttentionConfig,
@@ -19,6 +20,7 @@ from jaxmodel.config import (
 )
 from jaxmodel.config.dense import BranchConfig
 from jaxmodel.config.patterns import SYMBOLS
+from jaxmodel.config.presets import PRESETS
 from jaxmodel.config.weights import branch_specs
 from jaxmodel.console import Parser
 from jaxmodel.errors import InputError
@@ -28,14 +30,14 @@ from jaxmodel.formats import folders
 def main(words: list[str]) -> None:
     parser = Parser(
         "jaxmodel describe",
-        "Show a model's layers and sizes, and the Hugging Face family that it exports to.\n"
+        "Show a model's layers and sizes, and the formats that it converts to.\n"
         "A folder's tensors are checked; of a hub model, only the config is fetched.",
         "jaxmodel describe HuggingFaceTB/SmolLM2-135M-Instruct",
     )
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("model", metavar="MODEL", nargs="?", help="a run folder, a model folder or a hub id")
-    add("--preset", metavar="NAME", help="describe a preset's model")
-    add("--config", metavar="FILE", help="describe the model of a TOML config")
+    add("--preset", metavar="NAME", help=f"describe a preset's model: {', '.join(PRESETS)}")
+    add("--config", metavar="FILE.toml", help="describe the model of a TOML config")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     _sources.add_arguments(parser, writing=False)
     args = parser.parse_args(words)
@@ -47,10 +49,9 @@ def main(words: list[str]) -> None:
 def _open(args: argparse.Namespace) -> tuple[str, ModelConfig]:
     options = _sources.read_options(args)
     if args.model is not None:
-        run = _sources.open_run(args.model, args)
-        return ("run", run.config) if run else folders.open_config(args.model, **options)
-    if options or args.step:
-        raise InputError(f"--{next(iter(options), 'step').replace('_', '-')} needs a MODEL")
+        return open_config(args.model, **options)
+    if options:
+        raise InputError(f"--{next(iter(options)).replace('_', '-')} needs a MODEL")
     if args.preset is not None:
         return "preset", preset(args.preset).model
     return "config", RunConfig.from_toml(args.config).model
@@ -65,6 +66,7 @@ def _facts(format: str, config: ModelConfig) -> dict[str, Any]:
         "parameters": count_parameters(config),
         "active_parameters": count_parameters(config, active=True),
         "layers": [layer.name for layer in config.stack],
+        "converts_to": folders.fitting_formats(config),
         "hf_families": families,
         "hf_obstacle": obstacle,
         "config": config.to_dict(),
@@ -86,7 +88,8 @@ def _table(facts: dict[str, Any], config: ModelConfig) -> str:
     for branch, count in branches.items():
         size = sum(spec.size for spec in branch_specs(config, branch).values() if spec.trainable)
         rows.append((f"  {count} x {branch.kind}", f"{_summary(branch)}; {size:,} parameters each"))
-    rows.append(("exports to", ", ".join(facts["hf_families"]) or facts["hf_obstacle"]))
+    rows.append(("converts to", ", ".join(facts["converts_to"])))
+    rows.append(("as hf", ", ".join(facts["hf_families"]) or facts["hf_obstacle"]))
     width = max(len(label) for label, _ in rows) + 2
     return "\n".join(f"{label:<{width}}{text}" for label, text in rows)
 

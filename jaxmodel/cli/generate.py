@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from jaxmodel import prompting
+from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.cli import _runtime
 from jaxmodel.config import MeshConfig
 from jaxmodel.console import Parser
@@ -15,12 +16,11 @@ def main(words: Sequence[str]) -> None:
         'jaxmodel generate runs/tiny --prompt "The " --max-new-tokens 100',
     )
     prompting.add_arguments(parser)
-    parser.add_argument("--mesh", metavar="SIZES", help="spread the model over devices: tp=2,ep=2")
+    parser.add_argument("--mesh", metavar="AXES", help="spread the model over devices: tp=2,ep=2")
     args = parser.parse_args(words)
     sizes = MeshConfig.parse(args.mesh) if args.mesh else None
     _runtime.prepare(sizes.devices if sizes else 1)
 
-    from jaxmodel.checkpoint.models import open_source
     from jaxmodel.model.weights import from_stored
     from jaxmodel.sharding import make_mesh
 

@@ -1,22 +1,19 @@
 """`jaxmodel pretrain`: what takes the place of `pretrain_gpt.py` in a launch script."""
 
-import dataclasses
 import json
 import warnings
 from typing import Any
 
 from jaxmodel.cli import _runtime
+from jaxmodel.cli._start import Start
 from jaxmodel.config import ModelConfig, RunConfig, count_parameters
 from jaxmodel.config._base import require
 from jaxmodel.console import Parser, positive_int, say
 from jaxmodel.errors import InputError, Notice, notice
-from jaxmodel.files import local_path
-from jaxmodel.formats.equivalence import differences
+from jaxmodel.files import is_remote, local_path
 from jaxmodel.formats.megatron.flags import Flags
 from jaxmodel.formats.megatron.reference import summary
 from jaxmodel.formats.megatron.run import read_run
-from jaxmodel.formats.megatron.vocabulary import resized
-from jaxmodel.formats.stored import StoredModel
 
 
 def _parser() -> Parser:
@@ -42,87 +39,6 @@ def _parser() -> Parser:
     )
     _runtime.add_host_arguments(parser)
     return parser
-
-
-@dataclasses.dataclass(frozen=True)
-class _Folders:
-    """The flags that say where a run starts and where it goes."""
-
-    save: str | None
-    load: str | None
-    finetune: bool
-    must_load: bool
-    load_optimizer: bool
-    load_rng: bool
-    export: bool
-
-    @classmethod
-    def read(cls, flags: Flags) -> "_Folders":
-        save, load = flags.save, flags.load
-        export = flags.enable_mg2hf_convert
-        require(
-            not export or (save and "://" not in save),
-            "--enable-mg2hf-convert needs a local --save folder",
-        )
-        if not load:  # The rest then have no effect, and reading them would hide that.
-            return cls(save, None, False, False, True, True, export)
-        must_load = flags.exit_on_missing_checkpoint | flags.enable_hf2mg_convert
-        keep = not flags.no_load_optim, not flags.no_load_rng
-        return cls(save, load, flags.finetune, must_load, *keep, export)
-
-
-def _start(folders: _Folders, model: ModelConfig, words: list[str]) -> dict[str, Any]:
-    """The options of `train.run` that choose the first state."""
-    from jaxmodel.checkpoint.runs import RunFolder, is_remote, is_run
-
-    def has_steps(path: str | None) -> bool:
-        return bool(path and is_run(path) and RunFolder(path).steps())
-
-    save, load = folders.save, folders.load
-    parts = {"load_optimizer": folders.load_optimizer, "load_rng": folders.load_rng}
-    if save and has_steps(save):
-        if load and RunFolder(load).path == RunFolder(save).path and not folders.finetune:
-            return parts
-        notice(
-            f"--save {save} holds checkpoints, so that run goes on; name a new folder to restart"
-        )
-        return {}
-    if not load:
-        return {}
-    if has_steps(load) and not folders.finetune:
-        return parts | {"load": load}
-    if not has_steps(load) and (is_remote(load) or is_run(load) or _is_bare(load)):
-        require(not folders.must_load, f"--load {load} holds no checkpoint; check the path")
-        notice(f"--load {load} holds no checkpoint, so the run starts from random weights")
-        return {}
-    if not folders.finetune:
-        notice(f"only the weights of --load {load} are read, so the run starts at step 0")
-    return {"init": _initial_model(load, model, words)}
-
-
-def _is_bare(path: str) -> bool:
-    """Whether there is nothing to load. Scripts often make the folder, with logs in it, first."""
-    folder = local_path(path)
-    marks = ("config.json", "latest_checkpointed*", "iter_*", "release", "mp_rank_*", ".metadata")
-    weights = ("*.safetensors", "*.bin", "*.pt")
-    return not folder.is_file() and not any(any(folder.glob(glob)) for glob in marks + weights)
-
-
-def _initial_model(source: str, model: ModelConfig, words: list[str]) -> StoredModel:
-    from jaxmodel.checkpoint.models import open_source
-    from jaxmodel.formats.megatron.checkpoint import detect
-
-    try:
-        stored = open_source(source)
-    except InputError:
-        if not detect(local_path(source)):
-            raise
-        stored = open_source(source, megatron_flags=words)  # Its own arguments were not enough.
-    stored = resized(stored, max(stored.config.vocab_size, model.vocab_size))
-    for found in differences(stored.config, model):
-        name, theirs, ours = found.setting, found.ours, found.theirs
-        notice(f"--load {source} has {name} = {theirs}, and the flags train with {ours}")
-    return stored
 
 
 def _world_size(asked: int | None, fewest: int) -> int:
@@ -160,12 +76,16 @@ def main(words: list[str]) -> int:
     args, words = _parser().parse_known_args(words)
     hosts = _runtime.hosts_from(args)
     flags = Flags(words)
-    folders = _Folders.read(flags)
+    start, export = Start.read(flags), flags.enable_mg2hf_convert
+    require(
+        not export or (start.save and not is_remote(start.save)),
+        "--enable-mg2hf-convert needs a local --save folder",
+    )
     options = {
         "tensorboard": flags.tensorboard_dir,
         "log_every": flags.log_interval,
         "check_finite": not flags.no_check_for_nan_in_loss_and_grad,
-        "save_optimizer": not (folders.save and flags.no_save_optim),
+        "save_optimizer": not (start.save and flags.no_save_optim),
         "cache_dir": flags.handler_name and flags.data_cache_path,
     }
     devices = args.devices
@@ -176,25 +96,25 @@ def main(words: list[str]) -> int:
         _runtime.prepare(fewest, hosts=hosts)
         devices = _world_size(devices, fewest)
     config = read_run(flags, devices=devices, launch=not args.dry_run)
-    if folders.export:
+    if export:
         _require_exportable(config.model)
     flags.report_unused()
     if args.dry_run:
         print(json.dumps(_describe(config), indent=2))
         return 0
-    return _train(config, folders, options | _start(folders, config.model, words))
+    return _train(config, start.save, options | start.options(config.model, words), export=export)
 
 
-def _train(config: RunConfig, folders: _Folders, options: dict[str, Any]) -> int:
+def _train(config: RunConfig, out: str | None, options: dict[str, Any], *, export: bool) -> int:
     from jaxmodel.checkpoint import save
 
-    if not folders.save:
+    if not out:
         notice("there is no --save, so the weights are not kept")
-    state = _runtime.train(config, folders.save, **options)
+    state = _runtime.train(config, out or None, **options)
     if state is None:
         return 1
-    if folders.export and folders.save:
-        target = local_path(folders.save) / f"hf_{int(state.step)}"
+    if export and out:
+        target = local_path(out) / f"hf_{int(state.step)}"
         if not target.exists():
             save(state.model, target, format="hf")
         say(f"the Hugging Face export is {target}")

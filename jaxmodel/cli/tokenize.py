@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxmodel.console import Parser
 from jaxmodel.errors import InputError, notice
-from jaxmodel.files import local_path
+from jaxmodel.files import is_remote, local_path
 
 
 def _parser() -> Parser:
@@ -20,7 +20,12 @@ def _parser() -> Parser:
         "inputs", nargs="+", metavar="PATH", help="text, JSON Lines (both also gzipped), or folders"
     )
     add("--out", required=True, metavar="PREFIX", help="the two files' name, without an extension")
-    add("--tokenizer", default="bytes", help="'bytes' (the default), a model folder or a hub id")
+    add(
+        "--tokenizer",
+        default="bytes",
+        metavar="SOURCE",
+        help="a folder, a hub id or 'bytes' (the default)",
+    )
     add("--json-key", default="text", metavar="KEY", help="where JSON has the text (default: text)")
     end = parser.add_mutually_exclusive_group()
     end.add_argument(
@@ -37,7 +42,7 @@ def main(words: Sequence[str]) -> None:
     from jaxmodel.data import documents, encoding, indexed
     from jaxmodel.formats.tokenizer import Tokenizer, load_assets
 
-    if os.path.basename(args.out) in ("", ".", "..", "~") or "://" in args.out:
+    if os.path.basename(args.out) in ("", ".", "..", "~") or is_remote(args.out):
         raise InputError(f"--out takes a local prefix such as data/corpus, not {args.out!r}")
     prefix = indexed.bare_prefix(local_path(args.out))
     for path in indexed.pair(prefix):

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 from typing import Any, get_args
 
+from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.cli import _runtime
-from jaxmodel.config import MeshConfig, OptimizerConfig, RunConfig, TrainConfig, preset
+from jaxmodel.config import MeshConfig, ModelConfig, OptimizerConfig, RunConfig, TrainConfig, preset
 from jaxmodel.config.presets import PRESETS
 from jaxmodel.config.training import Remat
 from jaxmodel.console import Parser, positive_int
 from jaxmodel.errors import InputError
-from jaxmodel.formats.stored import StoredModel
 
 # Each of these flags sets the field of its name.
 _TRAIN_FLAGS: dict[str, tuple[Callable[[str], int], str]] = {
@@ -62,8 +62,12 @@ def _parser() -> Parser:
         metavar="PATH",
         help="validation data, in place of a share of --data",
     )
-    data.add_argument("--tokenizer", metavar="NAME", help='"bytes", a folder or a hub id')
-    data.add_argument("--data-cache", metavar="DIR", help="where tokenised text is kept")
+    data.add_argument(
+        "--tokenizer",
+        metavar="SOURCE",
+        help="'bytes', a folder or a hub id (that of --init, else bytes)",
+    )
+    data.add_argument("--data-cache", metavar="DIR", help="keep tokenized text for the next start")
 
     how = parser.add_argument_group("training")
     for name, (kind, text) in _TRAIN_FLAGS.items():
@@ -92,13 +96,12 @@ def _given(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _fine_tuning_config(initial: StoredModel, steps: int | None) -> RunConfig:
+def _fine_tuning_config(model: ModelConfig) -> RunConfig:
     """Gentle settings, for a model that comes with none."""
-    model, steps = initial.config, steps or _FINE_TUNING_STEPS
     length = min(TrainConfig.seq_len, model.max_length or TrainConfig.seq_len)
     return RunConfig(
         model=model,
-        train=TrainConfig(steps=steps, seq_len=length, save_every=100),
+        train=TrainConfig(steps=_FINE_TUNING_STEPS, seq_len=length, save_every=100),
         optimizer=OptimizerConfig(lr=_FINE_TUNING_LR, min_lr=_FINE_TUNING_LR / 10, weight_decay=0),
     )
 
@@ -126,10 +129,8 @@ def main(words: list[str]) -> int:
     elif args.config is not None:
         config = RunConfig.from_toml(args.config)
     elif init is not None:
-        from jaxmodel.checkpoint.models import open_source
-
         init = open_source(init)
-        config = _fine_tuning_config(init, args.steps)
+        config = _fine_tuning_config(init.config)
     else:
         raise InputError(
             "say what to train: give --preset NAME, --config FILE.toml or --init MODEL"

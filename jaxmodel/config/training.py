@@ -1,12 +1,14 @@
 """The config of a training run: the model, its data, its optimiser and its mesh."""
 
+import re
 import tomllib
 from typing import Literal, Self
 
 from jaxmodel.config._base import Config, Count, Length, NonNegative, Positive, Rate, Size, require
 from jaxmodel.config.mesh import MeshConfig
 from jaxmodel.config.model import ModelConfig
-from jaxmodel.errors import InputError
+from jaxmodel.config.patterns import SYMBOLS
+from jaxmodel.errors import InputError, notice
 from jaxmodel.files import PathLike, read_text
 
 CONFIG_VERSION = 1
@@ -116,12 +118,24 @@ class RunConfig(Config):
         try:
             data = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid TOML: {error}") from None
+            raise InputError(f"{path} is not valid TOML: {error}{_line_of(error, text)}") from None
         require_version(path, data.get("version", CONFIG_VERSION), CONFIG_VERSION)
         try:
-            return cls.from_dict(data)
+            config = cls.from_dict(data)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+        for symbol, kind in SYMBOLS.items():
+            changed = getattr(config.model, kind) != getattr(ModelConfig, kind)
+            if changed and symbol not in (config.model.pattern or ""):
+                notice(f"{path}: model.{kind} has no effect, since the pattern has no {symbol}")
+        return config
+
+
+def _line_of(error: Exception, text: str) -> str:
+    """The line that a TOML error points to, with any invisible character spelled out."""
+    place = re.search(r"\(at line ([0-9]+)", str(error))
+    line = place and text.split("\n")[int(place[1]) - 1]
+    return f": {line[:80]!r}" if line else ""
 
 
 def require_version(source: object, found: object, newest: int) -> None:

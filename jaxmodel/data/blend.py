@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,6 +20,11 @@ def parse_blend(words: Sequence[str]) -> tuple[list[str], list[float] | None]:
         return list(words), None
     if len(words) % 2:
         return list(words), None
+    if words and all(map(os.path.exists, words[::2])):
+        raise InputError(
+            f"{words[0]} could be a weight or a path; write ./{words[0]} for the path, "
+            f"or {words[0]}{'0' if '.' in words[0] else '.0'} for the weight"
+        )
     if not (all(weight > 0 for weight in weights) and math.isfinite(sum(weights))):
         raise InputError(f"data weights must be finite and above 0, not {' '.join(words[::2])}")
     return list(words[1::2]), weights

@@ -6,15 +6,18 @@ import gzip
 import io
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmodel.errors import InputError, notice
-from jaxmodel.files import local_path, sniff_encoding
+from jaxmodel.files import is_remote, local_path, sniff_encoding
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_START = re.compile(r'\s*\{.{0,500}?"(text|messages)"\s*:')
+_ROLES = ("system", "user", "assistant", "tool")
 # A tokenizer needs about a hundred bytes for each character that it is given at once.
 _LONGEST_TEXT = 1 << 20
 
@@ -82,7 +85,7 @@ def find_files(paths: Sequence[str]) -> list[Path]:
     files = []
     for name in paths:
         path = local_path(name)
-        if "://" in name:
+        if is_remote(name):
             raise InputError(f"{name} is not a local path; copy or mount the data on each host")
         if not name or not os.path.exists(path):
             near = sorted(glob.glob(f"{glob.escape(str(path))}*.idx")) if name else []
@@ -128,7 +131,9 @@ def _lines(path: Path, *, longest: int = -1) -> Iterator[tuple[int, str]]:
 def _text_documents(path: Path) -> Iterator[Document]:
     lines: list[str] = []
     size = 0
-    for _, line in _lines(path, longest=_LONGEST_TEXT):
+    for number, line in _lines(path, longest=_LONGEST_TEXT):
+        if number == 1 and _JSON_START.match(line):
+            notice(f"{path} looks like JSON Lines, and is read as plain text; name it *.jsonl")
         if size + len(line) > _LONGEST_TEXT:
             yield Document("".join(lines), str(path))
             lines, size = [], 0
@@ -145,6 +150,12 @@ def _messages(value: object, where: str) -> list[dict[str, Any]]:
             isinstance(message.get(key), str) for key in ("role", "content")
         ):
             raise InputError(f'{where}: message {number} needs a "role" and a "content", as text')
+        # A template would write such a role as it is, or drop the turn, and no loss would cover it.
+        role = message["role"].strip().lower()
+        if role in _ROLES and role != message["role"]:
+            raise InputError(
+                f"{where}: message {number} has the role {message['role']!r}; write {role!r}"
+            )
     if not any(message["role"] == "assistant" for message in value):
         raise InputError(f'{where}: no message has the role "assistant", so nothing can be learnt')
     return value
@@ -161,6 +172,8 @@ def _json_document(line: str, where: str, key: str) -> Document:
     if "\\u" in line and not _is_unicode(json.dumps(record, ensure_ascii=False)):
         raise InputError(f"{where}: holds half of a surrogate pair; repair or remove the line")
     if key == "text" and "messages" in record:
+        if record.get("tools"):
+            notice('the "tools" of a chat are not passed to its template')
         return Document(_messages(record["messages"], where), where)
     if key not in record:
         raise InputError(

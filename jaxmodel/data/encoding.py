@@ -17,7 +17,7 @@ from jaxmodel.data.documents import Document, is_json_lines, read_documents
 from jaxmodel.data.indexed import pair, read_indexed, token_type, write_indexed
 from jaxmodel.errors import InputError
 from jaxmodel.formats.stored import Assets
-from jaxmodel.formats.tokenizer import Tokenizer, byte_assets
+from jaxmodel.formats.tokenizer import Tokenizer, is_bytewise
 
 _CACHE_VERSION = 1  # Part of every cache key: raise it when the same files give other tokens.
 _CHARACTERS_AT_ONCE = 1 << 21
@@ -56,7 +56,7 @@ def write_texts(
     documents: Iterable[Document], prefix: Path, assets: Assets, *, eod_id: int | None
 ) -> None:
     """Write a `.bin/.idx` pair with one sequence for each text, ending in `eod_id` if given."""
-    tokenizer, as_bytes = Tokenizer(assets), assets == byte_assets()
+    tokenizer, as_bytes = Tokenizer(assets), is_bytewise(assets)
     with write_indexed(prefix, token_type(max(tokenizer.vocab_size, (eod_id or 0) + 1))) as add:
         for texts in _text_groups(documents):
             if as_bytes:

@@ -15,7 +15,7 @@ from jaxmodel.data.rows import Example, Row, to_example
 from jaxmodel.data.sources import Source, choose_assets, open_sources
 from jaxmodel.data.windows import MAX_ORDER_ENTRIES, Windows
 from jaxmodel.errors import InputError, notice
-from jaxmodel.files import PathLike, local_path
+from jaxmodel.files import PathLike, is_remote, local_path
 from jaxmodel.formats.stored import Assets
 
 _BATCHES_AHEAD = 4
@@ -120,6 +120,8 @@ def load_data(
         raise InputError("no data was named; pass --data, or set paths under [data]")
     if config.eod_id is not None and config.eod_id >= vocab_size:
         raise InputError(f"eod_id ({config.eod_id}) must be below vocab_size ({vocab_size})")
+    if cache_dir is not None and is_remote(cache_dir):
+        raise InputError(f"the data cache {cache_dir} must be on a local or mounted disk")
     assets = choose_assets(config, assets or Assets(), vocab_size)
     open_all = functools.partial(
         open_sources,

@@ -13,8 +13,9 @@ from jaxmodel.data.corpus import Corpus, split_points
 from jaxmodel.data.documents import find_files, label
 from jaxmodel.data.encoding import tokenized
 from jaxmodel.data.indexed import bare_prefix, pair, read_indexed
-from jaxmodel.errors import InputError
+from jaxmodel.errors import InputError, notice
 from jaxmodel.files import local_path
+from jaxmodel.formats.assets import with_tokenizer
 from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import Tokenizer, byte_assets, load_assets
 
@@ -76,13 +77,18 @@ def _has_tokenizer(assets: Assets) -> bool:
 def choose_assets(config: DataConfig, initial: Assets, vocab_size: int) -> Assets:
     """The tokenizer: the config's, else the initial model's, else bytes where that can be meant."""
     if config.tokenizer is not None:
-        return load_assets(config.tokenizer)
+        return with_tokenizer(initial, load_assets(config.tokenizer))
     if _has_tokenizer(initial):
         return initial
     names = parse_blend(config.paths)[0] + parse_blend(config.valid_paths)[0]
-    if 256 < vocab_size <= BYTE_VOCAB_SIZE or not all(map(_indexed_prefix, names)):
-        return byte_assets()
-    return initial  # Token files do not say which tokenizer wrote them.
+    if not 256 < vocab_size <= BYTE_VOCAB_SIZE and all(map(_indexed_prefix, names)):
+        return initial  # Token files do not say which tokenizer wrote them.
+    if vocab_size > BYTE_VOCAB_SIZE:
+        notice(
+            f"no tokenizer is known, so text is read as bytes, which use 257 of the model's "
+            f"{vocab_size} tokens; name its tokenizer, or 'bytes'"
+        )
+    return with_tokenizer(initial, byte_assets())
 
 
 def open_sources(

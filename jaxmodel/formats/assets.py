@@ -1,12 +1,18 @@
 """The tokenizer, chat template and generation config that lie beside the weights."""
 
+import json
 from pathlib import Path
+from typing import Any
 
+from jaxmodel.config.training import require_version
 from jaxmodel.errors import InputError
+from jaxmodel.files import decode_text, parse_json
 from jaxmodel.formats.stored import Assets
 
 ORIGIN = "origin.json"
 """What an imported Hugging Face config said that ours does not: its family and its token ids."""
+
+_ORIGIN_VERSION = 1
 
 ASSET_NAMES = (
     ORIGIN,
@@ -38,3 +44,31 @@ def write_assets(assets: Assets, folder: Path) -> None:
         if name not in ASSET_NAMES:
             raise InputError(f"{name!r} is not one of a model's files: {', '.join(ASSET_NAMES)}")
         (folder / name).write_bytes(data)
+
+
+def asset_json(assets: Assets, name: str) -> dict[str, Any]:
+    """The JSON object in one of the files, which is empty if the file is absent."""
+    return parse_json(decode_text(assets.get(name) or b"{}", name), name)
+
+
+def read_origin(assets: Assets) -> dict[str, Any]:
+    """The keys that `with_origin` recorded."""
+    origin = asset_json(assets, ORIGIN)
+    require_version(ORIGIN, origin.pop("version", _ORIGIN_VERSION), _ORIGIN_VERSION)
+    return origin
+
+
+def with_origin(assets: Assets, origin: dict[str, Any]) -> Assets:
+    """The files with these keys of a Hugging Face config as their origin, or with none."""
+    files = {name: data for name, data in assets.files if name != ORIGIN}
+    if origin:
+        files[ORIGIN] = json.dumps({"version": _ORIGIN_VERSION} | origin).encode()
+    return Assets(tuple(sorted(files.items())))
+
+
+def with_tokenizer(assets: Assets, tokenizer: Assets) -> Assets:
+    """A model's files once it takes this tokenizer. It keeps its family, and no stale token id."""
+    origin = read_origin(assets)
+    if assets.get("tokenizer.json") not in (None, tokenizer.get("tokenizer.json")):
+        origin = {key: value for key, value in origin.items() if key == "model_type"}
+    return with_origin(tokenizer, origin)

@@ -1,10 +1,12 @@
 """Opening a model folder of any format, and writing one."""
 
+import contextlib
 import dataclasses
 import importlib
 import inspect
 import os
 import shlex
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +16,7 @@ import numpy as np
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.weights import weight_specs
-from jaxmodel.errors import InputError, suggestion
+from jaxmodel.errors import InputError, Notice, suggestion
 from jaxmodel.files import PathLike, local_path, new_folder, read_json
 from jaxmodel.formats.assets import ASSET_NAMES
 from jaxmodel.formats.dtypes import DTYPES, numpy_dtype
@@ -80,6 +82,28 @@ def write_model(
         _call(_module(format).write, format, options, stored, scratch)
 
 
+def fitting_formats(config: ModelConfig) -> list[str]:
+    """The formats that `write_model` can write this model in."""
+    from jaxmodel.formats.blackmamba.folder import express
+    from jaxmodel.formats.hf.export import choose
+    from jaxmodel.formats.megatron.export import describe
+
+    fitting = ["native"]
+    checks: dict[str, Callable[[ModelConfig], object]] = {
+        "hf": choose,
+        "megatron": describe,
+        "blackmamba": express,
+    }
+    for format, check in checks.items():
+        with (
+            contextlib.suppress(InputError),
+            warnings.catch_warnings(action="ignore", category=Notice),
+        ):
+            check(config)
+            fitting.append(format)
+    return fitting
+
+
 def cast(stored: StoredModel, dtype: str) -> StoredModel:
     """The model in another type. Routers and the scan's small weights stay float32."""
     known = DTYPES.values()
@@ -101,6 +125,12 @@ def cast(stored: StoredModel, dtype: str) -> StoredModel:
 def is_run(source: PathLike) -> bool:
     """Whether this can only be a training run, which `jaxmodel.checkpoint` reads."""
     return str(source).startswith("gs://") or os.path.isfile(local_path(source) / "run.json")
+
+
+def enclosing_run(folder: Path) -> Path | None:
+    """The run folder whose checkpoints, or one of them, this is."""
+    above = (path.parent for path in (folder, folder.parent) if path.name == "checkpoints")
+    return next(filter(is_run, above), None)
 
 
 def _detect(source: PathLike) -> tuple[Path, str]:
@@ -125,6 +155,11 @@ def detect_format(folder: Path) -> str:
         return "megatron"
     if path.exists():
         raise InputError(f"{path} is of no known format; a Hugging Face one needs a 'model_type'")
+    if run := enclosing_run(folder):
+        raise InputError(
+            f"{folder} is part of a run; name {run}, and for an older checkpoint "
+            "use jaxmodel convert --step"
+        )
     raise InputError(
         f"{folder} is no model folder: it has neither a config.json nor a Megatron checkpoint"
     )

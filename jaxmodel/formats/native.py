@@ -8,7 +8,7 @@ import numpy as np
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.training import require_version
 from jaxmodel.config.weights import weight_specs
-from jaxmodel.errors import InputError
+from jaxmodel.errors import InputError, notice
 from jaxmodel.files import write_json
 from jaxmodel.formats.assets import read_assets, write_assets
 from jaxmodel.formats.stored import StoredModel
@@ -25,6 +25,8 @@ def read_config(settings: dict[str, Any]) -> ModelConfig:
     require_version("the folder", settings.get("version"), VERSION)
     if not isinstance(settings.get("model"), dict):
         raise InputError("the key 'model' must hold the model's config")
+    if unknown := sorted(settings.keys() - {"format", "version", "model"}):
+        notice(f"config.json has keys outside 'model', which have no effect: {', '.join(unknown)}")
     return ModelConfig.from_dict(settings["model"])
 
 

@@ -13,7 +13,8 @@ import tokenizers
 
 from jaxmodel.errors import InputError
 from jaxmodel.files import PathLike, decode_text
-from jaxmodel.formats.assets import ASSET_NAMES, ORIGIN, read_assets
+from jaxmodel.formats.assets import ASSET_NAMES, asset_json, read_assets, read_origin
+from jaxmodel.formats.folders import is_run
 from jaxmodel.formats.hub import locate
 from jaxmodel.formats.stored import Assets
 
@@ -50,29 +51,22 @@ def byte_assets() -> Assets:
     return Assets(tuple((name, text.encode()) for name, text in files.items()))
 
 
+def is_bytewise(assets: Assets) -> bool:
+    return assets.get("tokenizer.json") == byte_assets().get("tokenizer.json")
+
+
 def load_assets(source: PathLike) -> Assets:
-    """The tokenizer files of "bytes", a folder or a hub id."""
+    """The tokenizer files of "bytes", a model folder, a run folder or a hub id."""
     if source == "bytes":
         return byte_assets()
-    assets = read_assets(locate(source, ASSET_NAMES))
+    folder = locate(source, ASSET_NAMES)
+    assets = read_assets(folder / "tokenizer" if is_run(folder) else folder)
     if assets.get("tokenizer.json") is None:
-        raise InputError(f"{source} has no tokenizer.json; {_HOW_TO_MAKE_ONE}")
+        raise InputError(
+            f"{source} has no tokenizer.json; "
+            "transformers' AutoTokenizer writes one with save_pretrained"
+        )
     return assets
-
-
-_HOW_TO_MAKE_ONE = "transformers' AutoTokenizer writes one with save_pretrained"
-
-
-def asset_json(assets: Assets, name: str) -> dict[str, Any]:
-    """The JSON object in one of the files, which is empty if the file is absent."""
-    text = decode_text(assets.get(name) or b"{}", name)
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not valid JSON ({error}); repair or restore it") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{name} must hold a JSON object; repair or restore it")
-    return value
 
 
 class Tokenizer:
@@ -104,7 +98,7 @@ class Tokenizer:
         self._special |= _special_tokens(self._settings)
         self.vocab_size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
         stops = token_ids(asset_json(assets, "generation_config.json").get("eos_token_id"))
-        stops = stops or token_ids(asset_json(assets, ORIGIN).get("eos_token_id"))
+        stops = stops or token_ids(read_origin(assets).get("eos_token_id"))
         named = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
         ends = (*token_ids(named), *stops)
         self.eos_id: int | None = ends[0] if ends else None

@@ -72,7 +72,7 @@ def check_initial_model(wanted: ModelConfig, given: ModelConfig, source: object)
         require(
             ours.get(name) == theirs.get(name),
             f"{source} does not fit the config: {name} is {theirs.get(name, 'absent')} there and "
-            f"{ours.get(name, 'absent')} in the config; train with the model's own config",
+            f"{ours.get(name, 'absent')} in the config; match what jaxmodel describe shows",
         )
 
 

@@ -14,8 +14,9 @@ from typing import Any
 
 from etils import epath
 
-from jaxmodel.checkpoint.runs import is_remote, write_whole
+from jaxmodel.checkpoint.runs import write_whole
 from jaxmodel.errors import notice
+from jaxmodel.files import is_remote
 from jaxmodel.train import plots
 
 METRICS = "metrics.jsonl"

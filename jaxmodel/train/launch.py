@@ -9,8 +9,8 @@ from etils import epath
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxmodel.checkpoint.models import open_source
 from jaxmodel.checkpoint.runs import RunFolder, storage_path
+from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.config import RunConfig, count_parameters
 from jaxmodel.config._base import require
 from jaxmodel.data import Data, load_data
@@ -59,7 +59,7 @@ def run(
         log_every: Steps between printed lines. The files get every step.
         profile: The first and last step of a trace, written beside the events.
         check_finite: False trains on through a non-finite loss.
-        cache_dir: Where tokenised text is kept.
+        cache_dir: Where tokenized text is kept.
         on_step: Called with each line of `metrics.jsonl` as a dict, on every process.
 
     Raises:
@@ -150,7 +150,7 @@ def _open_inputs(
 def _with_checkpoint(folder: RunFolder | None, load: PathLike | None) -> RunFolder | None:
     """The folder that the run goes on from, if any has a whole checkpoint."""
     candidates = (folder, None if load is None else RunFolder(load))
-    return next((f for f in candidates if f and f.has_record() and f.steps()), None)
+    return next((f for f in candidates if f and f.has_checkpoint()), None)
 
 
 def _origin(

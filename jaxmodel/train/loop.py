@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxmodel.config import RunConfig, flops_per_token
 from jaxmodel.data import Data, batches
-from jaxmodel.formats.tokenizer import byte_assets
+from jaxmodel.formats.tokenizer import is_bytewise
 from jaxmodel.memory import host_memory, require_memory
 from jaxmodel.sharding import target_platform
 from jaxmodel.train.errors import TrainingError
@@ -161,5 +161,4 @@ class Loop:
         feed = itertools.islice(self._feed(self.data.valid, state, 0), self.config.train.eval_steps)
         sums = jax.device_get([self._evaluate(state.model, batch) for batch in feed])
         nats, tokens = map(float, np.array(sums, np.float64).sum(axis=0))
-        bytewise = self.data.assets.get("tokenizer.json") == byte_assets().get("tokenizer.json")
-        return validation_record(nats, tokens, bytewise=bytewise)
+        return validation_record(nats, tokens, bytewise=is_bytewise(self.data.assets))

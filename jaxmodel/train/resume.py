@@ -12,6 +12,7 @@ from jaxmodel.checkpoint.runs import Record, RunFolder, accessing
 from jaxmodel.checkpoint.runs_arrays import restore, saved_parts
 from jaxmodel.config import RunConfig
 from jaxmodel.errors import InputError, notice
+from jaxmodel.formats.megatron.writer import TRACKER
 from jaxmodel.formats.stored import Assets
 from jaxmodel.model import Model
 from jaxmodel.train.state import TrainState, abstract_state, arrays_of, init_state, slots_of
@@ -20,6 +21,8 @@ from jaxmodel.train.state import TrainState, abstract_state, arrays_of, init_sta
 _SAME_MODEL = ("placement", "implementation", "chunk_size")
 _DATA_ORDER = ("train.batch_size", "train.seq_len", "train.seed", "data.split", "data.eod_id")
 _OWN_FILES = ("checkpoints", "tokenizer", "metrics.jsonl", "loss.png", "expert_load.png")
+# A folder is read as a run once it has a record, which would hide the model in it.
+_MODEL_FILES = ("config.json", TRACKER)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +47,11 @@ def require_usable(folder: RunFolder) -> None:
             raise InputError(f"{folder} is a file; name a folder")
         if folder.has_record():
             return
-        for name in (*_OWN_FILES, "config.json"):
+        for name in (*_OWN_FILES, *_MODEL_FILES):
             if (folder.path / name).exists():
-                raise InputError(f"{folder} holds {name} and is no run folder; name a new folder")
+                raise InputError(
+                    f"{folder} holds {name} and is no run folder; name a new folder to save to"
+                )
 
 
 def changes(old: RunConfig, new: RunConfig) -> dict[str, str]:

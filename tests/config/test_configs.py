@@ -15,7 +15,7 @@ from jaxmodel.config import (
     preset,
 )
 from jaxmodel.config.presets import PRESETS
-from jaxmodel.errors import InputError
+from jaxmodel.errors import InputError, Notice
 
 TOML = """[model]
 pattern = "M*"
@@ -98,11 +98,18 @@ def test_toml_as_windows_saves_it(tmp_path, encoding):
         (TOML.encode("cp1252"), "line 5: not valid UTF-8"),
         (b"version = 99\n", "upgrade jaxmodel"),
         (b"[model\n", "not valid TOML"),
+        ("[model]\nhidden_size\xa0= 8\n".encode(), r"hidden_size\\xa0= 8"),
     ],
 )
 def test_a_bad_toml_file_is_named(tmp_path, data, message):
     (tmp_path / "run.toml").write_bytes(data)
     with pytest.raises(InputError, match=f"run.toml.*{message}"):
+        RunConfig.from_toml(tmp_path / "run.toml")
+
+
+def test_a_table_that_the_pattern_does_not_use_is_pointed_out(tmp_path):
+    (tmp_path / "run.toml").write_text(TOML + "moe = { experts = 4 }\n")
+    with pytest.warns(Notice, match="model.moe has no effect, since the pattern has no E"):
         RunConfig.from_toml(tmp_path / "run.toml")
 
 

@@ -7,10 +7,11 @@ import sys
 import numpy as np
 import pytest
 
-from jaxmodel import formats
+from jaxmodel import formats, load
 from jaxmodel.cli.main import main
 from jaxmodel.config import preset
 from jaxmodel.config.weights import weight_specs
+from jaxmodel.model.weights import to_stored
 from tests.formats.families import build
 from tests.support import UPSTREAM, random_stored
 
@@ -64,6 +65,9 @@ def test_a_run_converts_at_any_kept_step(run, tmp_path):
     assert 0 < np.abs(first.read("head") - last.read("head")).max() < 0.01
     assert formats.Tokenizer(last.assets).eos_id == 256
     assert json.loads(run("describe", "run", "--json")[1])["format"] == "run"
+    np.testing.assert_array_equal(to_stored(load("run", step=1)).read("head"), first.read("head"))
+    assert "is part of a run; name run" in run("convert", "run/checkpoints/1", "out")[2]
+    assert run("convert", "tiny", "out", "--tokenizer", "run")[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -71,10 +75,12 @@ def test_a_run_converts_at_any_kept_step(run, tmp_path):
     [
         (("convert", "tiny", "out", "--tp", "2"), "--tp needs --to megatron"),
         (("convert", "tiny", "out", "--family", "llama"), "--family needs --to hf"),
-        (("convert", "tiny", "out", "--step", "2"), "--step needs a run folder"),
+        (("convert", "tiny", "out", "--step", "2"), "a step needs a run folder"),
         (("convert", "tiny", "out", "--trainer", "megatron"), "takes no option 'trainer'"),
         (("convert", "tiny", "out", "--to", "blackmamba"), "layer 0 is mamba2"),
         (("convert", "tiny", "tiny", "--overwrite"), "would delete tiny"),
+        (("convert", "tiny", "gs://bucket/out"), "on a local or mounted disk"),
+        (("convert", "tiny", "x" * 300), "File name too long"),
         (("convert", "missing", "out"), "there is no folder 'missing'"),
         (("convert", UPSTREAM / "blackmamba_tiny", "out", "--tokenizer", "bytes"), "257 tokens"),
         (("describe",), "is required"),
@@ -104,6 +110,15 @@ def test_describe_as_text(run):
     assert "4: ME*E" in out
     assert "granitemoehybrid" in out
     assert "no Hugging Face family" in run("describe", UPSTREAM / "blackmamba_tiny")[1]
+
+
+@pytest.mark.parametrize("name", ["tiny", "blackmamba-tiny"])
+def test_describe_lists_the_formats_that_convert_writes(run, name):
+    formats.write_model(random_stored(preset(name).model), "model")
+    listed = json.loads(run("describe", "--preset", name, "--json")[1])["converts_to"]
+    targets = ["native", "hf", "megatron", "blackmamba"]
+    assert listed == [to for to in targets if run("convert", "model", to, "--to", to)[0] == 0]
+    assert ("blackmamba" in listed) == (name == "blackmamba-tiny")
 
 
 def test_converting_safetensors_loads_no_framework(run):

@@ -51,11 +51,12 @@ def test_every_way_of_saving_reads_the_same(tmp_path, saved):
         (b'{"text": 3}', '"text" must be a string, not 3'),
         (b'{"text": "\\ud83d"}', "holds half of a surrogate"),
         (b'{"messages": [{"role": "user"}]}', "message 1 needs"),
+        (b'{"messages": [{"role": "User", "content": "a"}]}', "message 1 has the role 'User'"),
         (b'{"messages": [{"role": "gpt", "content": "a"}]}', "no message has the role"),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "a chat cannot join"),
         (b"[" * 100_000, "not JSON"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
     (tmp_path / "a.jsonl").write_bytes(b'{"text": "fine"}\r\n\r\n' * 600 + line)
@@ -90,6 +91,27 @@ def test_bad_paths(tmp_path):
         load("")
     with pytest.raises(InputError, match="holds no text"):
         load(tmp_path)
+    with pytest.raises(InputError, match="cache gs://bucket/cache must be on a local"):
+        load(tmp_path, cache="gs://bucket/cache")
+
+
+def test_a_file_named_like_a_weight_is_not_guessed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "12":
+        (tmp_path / name).write_text(f"shard {name}")
+    with pytest.raises(InputError, match="1 could be a weight or a path"):
+        load("1", "2")
+    assert load("./1", "2").fingerprint != load("1.0", "2").fingerprint
+
+
+def test_what_is_read_in_an_unexpected_way_is_pointed_out(tmp_path):
+    with pytest.warns(Notice, match="looks like JSON Lines"):
+        contents(write_lines(tmp_path / "a.txt", [{"id": 1, "text": "a"}]))
+    chat = {"messages": [{"role": "assistant", "content": "a"}], "tools": [{}]}
+    with pytest.warns(Notice, match='"tools" of a chat'):
+        contents(write_lines(tmp_path / "a.jsonl", [chat]))
+    with pytest.warns(Notice, match="bytes, which use 257 of the model's 50000"):
+        load(write_lines(tmp_path / "b.jsonl", [{"text": "a"}]), vocab_size=50000)
 
 
 @settings(max_examples=200)

@@ -13,7 +13,7 @@ import pytest
 
 import jaxmodel
 from jaxmodel import InputError, Notice
-from jaxmodel.checkpoint.runs import COMMIT_FILE, RunFolder, is_run, open_run
+from jaxmodel.checkpoint.runs import COMMIT_FILE, RunFolder, open_run
 from jaxmodel.config import flops_per_token
 from jaxmodel.data import batches, load_data
 from jaxmodel.formats.tokenizer import byte_assets
@@ -292,7 +292,6 @@ def test_only_input_errors_come_from_a_damaged_record(partial):
     texts += [json.dumps(stored | {k: v}) for k in ("version", "config", "stacks") for v in junk]
     for damaged in texts:
         (partial / "run.json").write_text(damaged)
-        assert is_run(partial)
         with pytest.raises(InputError):
             weights(partial)
     (partial / "run.json").write_text(json.dumps(stored | {"version": 2}))

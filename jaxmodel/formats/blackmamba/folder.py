@@ -75,11 +75,7 @@ def read(
 
 def write(stored: StoredModel, folder: Path, *, safetensors: bool = False) -> None:
     """Write `pytorch_model.bin`, which upstream loads, or else safetensors, which stream."""
-    keys = _keys(stored.config)
-    config = read_config(keys)
-    if found := obstacles(stored.config, config):
-        reasons = ", and ".join(map(str, found[:3]))
-        raise InputError(f"a BlackMamba checkpoint cannot express the model: {reasons}")
+    keys, config = express(stored.config)
     if _ACTIVATION in keys:
         notice(f"BlackMamba's own loader will use GELU in place of {keys[_ACTIVATION]}")
     write_json(folder / "config.json", keys)
@@ -90,6 +86,16 @@ def write(stored: StoredModel, folder: Path, *, safetensors: bool = False) -> No
         return
     state = {key: tensors.read(key) for key in tensors.shapes}
     pickles.save({"model": state}, folder / "pytorch_model.bin")
+
+
+def express(config: ModelConfig) -> tuple[dict[str, Any], ModelConfig]:
+    """The model's `config.json` and what that reads back as, or an error naming the obstacles."""
+    keys = _keys(config)
+    read_back = read_config(keys)
+    if found := obstacles(config, read_back):
+        reasons = ", and ".join(map(str, found[:3]))
+        raise InputError(f"a BlackMamba checkpoint cannot express the model: {reasons}")
+    return keys, read_back
 
 
 def _keys(config: ModelConfig) -> dict[str, Any]:

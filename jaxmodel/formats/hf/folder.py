@@ -1,27 +1,24 @@
 """Reading and writing a Hugging Face model folder."""
 
 import collections
-import json
 import math
 import re
 from pathlib import Path
 from typing import Any
 
 from jaxmodel.config import ModelConfig
-from jaxmodel.config.training import require_version
 from jaxmodel.errors import notice
 from jaxmodel.files import write_json
-from jaxmodel.formats.assets import ORIGIN, read_assets, write_assets
+from jaxmodel.formats.assets import asset_json, read_assets, read_origin, with_origin, write_assets
 from jaxmodel.formats.equivalence import adapted
 from jaxmodel.formats.hf.export import FAMILIES, choose
 from jaxmodel.formats.hf.family import HEAD, Names
 from jaxmodel.formats.namemap import require_room_for_experts, without_tied_head
 from jaxmodel.formats.settings import Settings
-from jaxmodel.formats.stored import Assets, StoredModel
+from jaxmodel.formats.stored import StoredModel
 from jaxmodel.formats.tensors import Tensors, open_tensors, write_tensors
-from jaxmodel.formats.tokenizer import Tokenizer, asset_json, token_ids
+from jaxmodel.formats.tokenizer import Tokenizer, token_ids
 
-_ORIGIN_VERSION = 1
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _NO_EFFECT = (
     *_TOKEN_KEYS,
@@ -59,11 +56,10 @@ def read(folder: Path, keys: dict[str, Any], config: ModelConfig) -> StoredModel
     fused = any(key.endswith(".experts.down_proj") for key in tensors.shapes)
     if not fused:
         require_room_for_experts(config, tensors)
-    origin = {"version": _ORIGIN_VERSION, "model_type": keys["model_type"]}
+    origin = {"model_type": keys["model_type"]}
     origin |= {key: keys[key] for key in _TOKEN_KEYS if token_ids(keys.get(key))}
-    files = dict(read_assets(folder).files) | {ORIGIN: json.dumps(origin).encode()}
     reader = names.map(config, fused=fused).reader(tensors)
-    return StoredModel(config, reader, Assets(tuple(sorted(files.items()))))
+    return StoredModel(config, reader, with_origin(read_assets(folder), origin))
 
 
 def _as_on_the_hub(tensors: Tensors, names: Names) -> Tensors:
@@ -86,8 +82,7 @@ def _as_on_the_hub(tensors: Tensors, names: Names) -> Tensors:
 
 def write(stored: StoredModel, folder: Path, *, family: str | None = None) -> None:
     """Write the model as `family`: by default the one it came from, or the nearest that fits."""
-    origin = asset_json(stored.assets, ORIGIN)
-    require_version(ORIGIN, origin.get("version", _ORIGIN_VERSION), _ORIGIN_VERSION)
+    origin = read_origin(stored.assets)
     chosen = choose(stored.config, family, origin.get("model_type"))
     if chosen.changes:
         notice(
@@ -101,7 +96,7 @@ def write(stored: StoredModel, folder: Path, *, family: str | None = None) -> No
             f"to run this {chosen.family.model_type}"
         )
     tokens = _token_keys(stored, origin)
-    write_assets(Assets(tuple(f for f in stored.assets.files if f[0] != ORIGIN)), folder)
+    write_assets(with_origin(stored.assets, {}), folder)
     tensors = chosen.family.names.map(chosen.config).tensors(adapted(stored, chosen.config).read)
     sizes: collections.Counter[str] = collections.Counter()
     for key, dtype in write_tensors(tensors, folder).items():

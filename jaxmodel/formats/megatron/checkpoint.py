@@ -66,7 +66,7 @@ def read(
     require(
         arguments or words,
         f"{folder} holds no saved arguments; give the launch script's flags with "
-        '--megatron-flags="..." (megatron_flags= in Python)',
+        'jaxmodel convert --megatron-flags="..." (megatron_flags= in Python)',
     )
     try:
         words = saved.saved_words(arguments, overridden=given) + words
@@ -170,7 +170,8 @@ def _spec(flags: Flags, keys: Sequence[str], trainer: Trainer | None) -> list[st
     if trainer is None:
         raise InputError(
             "the files do not say who trained these Mamba layers, and MindSpeed clamps their "
-            "step; give --trainer megatron or --trainer mindspeed (trainer= in Python)"
+            "step; give jaxmodel convert --trainer megatron or --trainer mindspeed "
+            "(trainer= in Python)"
         )
     if stated:
         notice(f"--trainer {trainer} overrides the --spec, which is {stated}'s")
@@ -196,7 +197,7 @@ def _placement(
         return chosen
     raise InputError(
         f"{folder} has grouped experts, whose shards look the same with and without "
-        "--moe-tp-extend-ep; give --expert-placement cut or --expert-placement tp_extend_ep "
+        "--moe-tp-extend-ep; give jaxmodel convert --expert-placement cut or tp_extend_ep "
         "(expert_placement= in Python)"
     )
 

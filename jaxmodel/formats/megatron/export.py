@@ -34,7 +34,7 @@ _MINDSPEED_ONLY = """rope_scaling_type dynamic_factor shared_expert_gate norm_to
     mamba_d_conv""".split()  # noqa: SIM905
 
 
-def describe(config: ModelConfig, trainer: Trainer | None) -> tuple[Values, Trainer]:
+def describe(config: ModelConfig, trainer: Trainer | None = None) -> tuple[Values, Trainer]:
     """The flags' values, and the trainer that computes this model, unless one is given.
 
     The flags are parsed again and compared with the config, so any setting that they cannot

@@ -27,7 +27,8 @@ def rope_config(flags: Sequence[str], *, head_dim: int) -> RopeConfig | None:
 
 
 def position_type(flags: Flags) -> str:
-    return "rope" if flags.use_rotary_position_embeddings else flags.position_embedding_type
+    named = flags.position_embedding_type  # Read even so: scripts often give both.
+    return "rope" if flags.use_rotary_position_embeddings else named
 
 
 def read_rope(flags: Flags, head_dim: int) -> RopeConfig | None:

@@ -149,3 +149,18 @@ def test_a_bad_launch_writes_nothing(tmp_path, corpus, capsys, flags, message):
     assert pretrain(corpus, f"--save {tmp_path}/run {flags.format(tmp=tmp_path)}") == 2
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--padded-vocab-size 16", "add --padded-vocab-size 32"),
+        ("--ffn-hidden-size 4", "in does not fit the config"),
+        ("--save {tmp}/in", "is no run folder; name a new folder"),
+    ],
+)
+def test_a_checkpoint_that_cannot_start_the_run_is_named(tmp_path, corpus, capsys, flags, message):
+    write_model(random_stored(model_config(TINY.split())), tmp_path / "in", format="megatron")
+    assert pretrain(corpus, f"--load {tmp_path}/in {flags.format(tmp=tmp_path)}") == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not list(tmp_path.rglob("run.json"))

@@ -1,0 +1,29 @@
+"""Opening what the user names as a model: a run folder, a model folder or a hub id."""
+
+from typing import Any
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.errors import InputError
+from jaxmodel.files import PathLike
+from jaxmodel.formats import folders
+from jaxmodel.formats.stored import StoredModel
+
+
+def open_source(source: PathLike, *, step: int | None = None, **options: Any) -> StoredModel:
+    """A run's checkpoint of `step`, by default its newest, or what `formats.open_model` opens."""
+    if not folders.is_run(source):
+        if step is not None:
+            raise InputError(f"a step needs a run folder, and {source} is none; leave it out")
+        return folders.open_model(source, **options)
+    if options:
+        raise InputError(f"{source} is a run folder, which takes no {', '.join(options)}")
+    from jaxmodel.checkpoint.runs import open_run  # Its storage library would slow `--help`.
+
+    return open_run(source, step=step)
+
+
+def open_config(source: PathLike, **options: Any) -> tuple[str, ModelConfig]:
+    """A source's format and config. Of a hub model, this fetches only `config.json`."""
+    if folders.is_run(source) or "step" in options:
+        return "run", open_source(source, **options).config
+    return folders.open_config(source, **options)
