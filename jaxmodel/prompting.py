@@ -97,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             type=_argument(_sampling_value(name, kind)),
             default=default,
             metavar=metavar,
-            help=f"{text} (default: {'off' if default is None else default})",
+            help=f"{text} (default: {'off' if default is None else '%(default)s'})",
         )
     group.add_argument(
         "--stop-token",

@@ -23,8 +23,9 @@ from torch_bridge.layers.dense import Aux, Hidden, Norm
 from torch_bridge.layers.layer import Layer
 from torch_bridge.layers.weights import Source, Weighted, scaled
 from torch_bridge.ops import Operators
-from torch_bridge.ops.matmul import arranged, matmul
+from torch_bridge.ops.matmul import matmul
 from torch_bridge.ranks import Ranks
+from torch_bridge.switches import PREFILL_CHUNK
 from torch_bridge.tensors import compute_dtype, to_array, to_tensor
 
 
@@ -57,7 +58,6 @@ class Model(Weighted):
         specs = weight_specs(config)
         super().__init__(source, {name: spec for name, spec in specs.items() if "." not in name})
         self.config, self.assets, self._ranks = config, source.stored.assets, source.ranks
-        self._rejoin()
         self._layers = [
             Layer(source.under(f"layers.{index}"), layer)
             for index, layer in enumerate(config.stack)
@@ -164,7 +164,7 @@ class Model(Weighted):
         top_p: float | None = None,
         seed: int = 0,
         stop_tokens: Sequence[int] = (),
-        prefill_chunk: int = 512,
+        prefill_chunk: int = PREFILL_CHUNK,
         on_token: Callable[[np.ndarray], None] | None = None,
     ) -> Int[Tensor, "batch total"]:
         """The prompts followed by new tokens: greedy, or sampled if `temperature` is above 0.
@@ -184,12 +184,6 @@ class Model(Weighted):
             prefill_chunk=prefill_chunk,
         )
         return generation.generate(self, to_tensor(tokens), mask, sampling, on_token)
-
-    def _rejoin(self) -> None:
-        if self._head.is_cpu:
-            self._head.data = arranged(self._head.data.T).T
-        else:  # An accelerator would copy a transposed table for each look-up.
-            self._head.data = self._head.data.contiguous()
 
     def _read(self, tokens: Tensor, mask: Any, cache: Cache) -> Float[Tensor, "batch hidden"]:
         """Add tokens that are known to be valid to the cache, and give the last hidden state."""

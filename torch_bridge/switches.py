@@ -1,4 +1,4 @@
-"""The names of the fused operators and their switches. Commands read this before torch loads."""
+"""The fused operators' names, switches and defaults. Commands read this before torch loads."""
 
 import argparse
 from collections.abc import Iterable
@@ -21,6 +21,9 @@ KERNELS = {
 """Each operator that can be fused, and its kernel in torch_npu."""
 
 PLAIN_VARIABLE = "TORCH_BRIDGE_PLAIN_OPS"
+
+PREFILL_CHUNK = 2048
+"""Long enough that each expert gets many rows for one reading of its weights."""
 
 
 def parse_plain(names: str | Iterable[str], source: str) -> frozenset[str]:

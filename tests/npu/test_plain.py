@@ -125,6 +125,24 @@ def test_scans_skip_padding_and_restart_documents(seed, length, chunk_size, kind
     assert_same_function(got, token_by_token(advance, state, mask[:, :1], opens), inputs)
 
 
+def test_a_scan_longer_than_one_run_of_chunks():
+    torch.manual_seed(0)
+    length, opens = 700, torch.zeros(2, 700, dtype=torch.bool)
+    opens[0, [64, 512]] = opens[1, [511, 641]] = True
+    x, B, C = torch.randn(2, length, 8, 5), *torch.randn(2, 2, length, 1, 3)
+    dt, A, state = 0.02 * torch.rand(2, length, 8), -torch.rand(8), torch.randn(2, 8, 5, 3)
+
+    def advance(row, t, current):
+        step = dt[row, t, :, None, None].double()
+        current = (step * A[:, None, None]).exp() * current
+        current = current + step * x[row, t, ..., None] * B[row, t]
+        return (current * C[row, t]).sum(-1), current
+
+    y, final = ops.mamba2_scan(x, dt, A, B, C, initial_state=state, segment_ids=opens.cumsum(1))
+    want = token_by_token(advance, state, torch.ones_like(opens), opens)
+    all_close([torch.cat([y.flatten(), final.flatten()])], [want])
+
+
 def test_strong_decay_has_finite_gradients():
     x, B, C = leaves((1, 40, 2, 3), (1, 40, 1, 4), (1, 40, 1, 4))
     dt = torch.full((1, 40, 2), 50.0, requires_grad=True)

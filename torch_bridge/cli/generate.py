@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jaxmodel import prompting
 from jaxmodel.console import Parser
 from torch_bridge.cli import _running
+from torch_bridge.switches import PREFILL_CHUNK
 
 
 def main(words: Sequence[str]) -> None:
@@ -15,6 +16,7 @@ def main(words: Sequence[str]) -> None:
     )
     prompting.add_arguments(parser)
     _running.add_arguments(parser)
+    parser.set_defaults(prefill_chunk=PREFILL_CHUNK)
     args = parser.parse_args(words)
     stored = _running.open_model(args)
     request = prompting.Request(args, stored.config, stored.assets)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torch_bridge.ops.matmul import matmul
+from torch_bridge.ops.matmul import matmul_runs
 
 
 def top_k(scores: Float[Tensor, "*batch experts"], k: int) -> Int[Tensor, "*batch k"]:
@@ -56,16 +56,9 @@ def grouped_matmul(
     """Multiply each expert's run of rows by its matrix. `counts` sum to the number of rows."""
     if not len(x):
         return x @ weights[0]
-    if not x.is_cpu:
-        return tiled_matmul(x, weights, counts)
-    sizes = {expert: size for expert, size in enumerate(counts.tolist()) if size}
-    runs = zip(sizes, x.split_with_sizes([*sizes.values()]), strict=True)
-    if x.dtype != torch.float32 or x.requires_grad or weights.requires_grad:
-        return torch.cat([matmul(run, weights[expert]) for expert, run in runs])
-    y = x.new_empty(len(x), weights.shape[2])
-    for (expert, run), out in zip(runs, y.split_with_sizes([*sizes.values()]), strict=True):
-        torch.mm(run, weights[expert], out=out)
-    return y
+    if x.is_cpu:
+        return matmul_runs(x, weights, counts.tolist())
+    return tiled_matmul(x, weights, counts)
 
 
 def tiled_matmul(

@@ -3,6 +3,7 @@
 Steps, decays and states are float32 whatever the type of the input.
 """
 
+import itertools
 import math
 
 import torch
@@ -14,6 +15,8 @@ _NO_LIMIT = (0.0, math.inf)
 # A decay of e^-50 is lost in float32 beside any other term. Below it lie subnormal products and
 # the slow path of exp, which cost a CPU several times as much.
 _LEAST_EXPONENT = -50.0
+# The tokens of a chunk, and about the most values in one temporary.
+_CPU_SIZES, _ACCELERATOR_SIZES = (64, 2**19), (256, 2**24)
 
 
 def mamba2_scan(
@@ -43,59 +46,75 @@ def mamba2_scan(
             before it or, at the start of a row, of the first one.
     """
     batch, length, heads, width = x.shape
-    groups, size = B.shape[2:]
     step = _step_size(dt, dt_bias, dt_softplus, dt_limit, mask)
-    state = step.new_zeros(batch, heads, width, size) if initial_state is None else initial_state
-    state = state.float().unflatten(1, (groups, -1))
-    # A CPU wants a chunk to stay in its cache, and an accelerator wants few launches.
-    chunk = chunk_size or (64 if x.device.type == "cpu" else 256)
-    slots = torch.arange(min(chunk, length), device=x.device)
-    future = slots[:, None] < slots
-    pieces = zip(*(part.split(chunk, 1) for part in (x, step, B, C)), strict=True)
+    state = initial_state
+    if state is None:
+        state = step.new_zeros(batch, heads, width, B.shape[3])
+    # A CPU wants its temporaries to stay in its cache, and an accelerator wants few launches.
+    chunk, budget = _CPU_SIZES if x.is_cpu else _ACCELERATOR_SIZES
+    chunk = chunk_size or chunk
+    at_once = max(budget // (batch * heads * max(chunk, width) * max(chunk, B.shape[3])), 1)
     outputs = []
-    for start, (x_piece, step_piece, B_piece, C_piece) in zip(
-        range(0, length, chunk), pieces, strict=True
-    ):
-        count = x_piece.shape[1]
-        hidden, continues = future[:count, :count], None
+    for span in _spans(length, chunk, at_once):
+        ids = None
         if segment_ids is not None:
-            ids = segment_ids[:, None, None, start : start + chunk]
-            hidden = hidden | (ids.unsqueeze(-1) != ids.unsqueeze(-2))
-            continues = ids == segment_ids[:, max(start - 1, 0), None, None, None]
-        y, state = _chunk(x_piece, step_piece, A, B_piece, C_piece, state, hidden, continues)
+            before = max(span.start - 1, 0)
+            ids = torch.cat([segment_ids[:, before : before + 1], segment_ids[:, span]], 1)
+        operands = (part[:, span] for part in (x, step, B, C))
+        y, state = _chunks(*operands, A=A, state=state.float(), ids=ids, chunk=chunk)
         outputs.append(y)
-    return _skip_and_gate(torch.cat(outputs, 1), x, _per_head(D), z), state.flatten(1, 2)
+    y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+    return _skip_and_gate(y, x, _per_head(D), z), state
 
 
-def _chunk(
-    x: Tensor,
-    step: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    state: Tensor,
-    hidden: Tensor,
-    continues: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """One chunk. The leading axes inside are batch, group, and head within the group."""
-    by_group = state.shape[1:3]
+def _spans(length: int, chunk: int, at_once: int) -> list[slice]:
+    """Runs of at most `at_once` whole chunks, then what is left of the last one."""
+    edges = sorted({*range(0, length, chunk * at_once), length - length % chunk, length})
+    return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+
+def _chunks(
+    x: Float[Tensor, "batch seq heads width"],
+    step: Float32[Tensor, "batch seq heads"],
+    B: Float[Tensor, "batch seq groups state"],
+    C: Float[Tensor, "batch seq groups state"],
+    *,
+    A: Float[Tensor, " heads"],
+    state: Float32[Tensor, "batch heads width state"],
+    ids: Int[Tensor, "batch 1+seq"] | None,
+    chunk: int,
+) -> tuple[Float32[Tensor, "batch seq heads width"], Float32[Tensor, "batch heads width state"]]:
+    """Equal chunks side by side. `ids` begin with that of the token before them.
+
+    The leading axes inside are chunk of any row, group, and head within the group.
+    """
+    shape, chunk, by_group = x.shape, min(chunk, x.shape[1]), (B.shape[2], -1)
+    x, step, B, C = (part.reshape(-1, chunk, *part.shape[2:]) for part in (x, step, B, C))
     B, C = B.float().transpose(1, 2), C.float().transpose(1, 2)
     inputs = (x * step.unsqueeze(-1)).unflatten(2, by_group).transpose(1, 2)  # Token, then head.
     total = (step * A).transpose(1, 2).cumsum(-1).unflatten(1, by_group)
     # Towards the future the exponent is positive and would overflow, so it is cut before exp.
     decay = (total.unsqueeze(-1) - total.unsqueeze(-2)).clamp_(_LEAST_EXPONENT, 0).exp_()
-    carried = total.clamp(min=_LEAST_EXPONENT).exp_()
-    if continues is not None:
-        carried = carried * continues
-    y = (decay * (C @ B.mT).unsqueeze(2).masked_fill_(hidden, 0)) @ inputs.transpose(2, 3)
-    recalled = (C @ state.flatten(2, 3).mT).view(inputs.shape)
-    y = recalled.mul_(carried.mT.unsqueeze(-1)).add_(y.transpose(2, 3))
-    remaining = decay[..., -1, :]
-    if continues is not None:
-        remaining = remaining.masked_fill(hidden[..., -1, :], 0)
+    carried, remaining = total.clamp(min=_LEAST_EXPONENT).exp_(), decay[..., -1, :]
+    scores = (C @ B.mT).tril_().unsqueeze(2)
+    if ids is not None:
+        own = ids[:, 1:].reshape(-1, 1, 1, chunk)
+        scores = scores * (own.unsqueeze(-1) == own.unsqueeze(-2))
+        carried = carried * (own == ids[:, :-1:chunk].reshape(-1, 1, 1, 1))
+        remaining = remaining * (own == own[..., -1:])
+    y = (decay * scores) @ inputs.transpose(2, 3)
     added = (inputs * remaining.mT.unsqueeze(-1)).flatten(3).mT @ B
-    state = added.view(state.shape).addcmul_(state, carried[..., -1, None, None])
-    return y.transpose(1, 2).flatten(2, 3), state
+    entering = []
+    for new, kept in zip(
+        added.view(shape[0], -1, *state.shape[1:]).unbind(1),
+        carried[..., -1].reshape(shape[0], -1, shape[2], 1, 1).unbind(1),
+        strict=True,
+    ):
+        entering.append(state)
+        state = torch.addcmul(new, state, kept)
+    recalled = (C @ torch.stack(entering, 1).view(added.shape).mT).view(inputs.shape)
+    y = recalled.mul_(carried.mT.unsqueeze(-1)).add_(y.transpose(2, 3))
+    return y.transpose(1, 2).reshape(shape), state
 
 
 def mamba2_step(
