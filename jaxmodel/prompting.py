@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxmodel import console, files
-from jaxmodel.config import ModelConfig
+from jaxmodel import console
+from jaxmodel.config import AttentionConfig, ModelConfig
+from jaxmodel.config.rope import DynamicScaling, LongRopeScaling
 from jaxmodel.config.sampling import Sampling
-from jaxmodel.errors import InputError
+from jaxmodel.errors import InputError, notice
+from jaxmodel.prompts import checked_text, read_prompts
 from jaxmodel.streaming import Meter, Reply, show
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompt",
         dest="prompts",
         action="append",
-        type=_argument(_prompt),
+        type=_argument(checked_text),
         metavar="TEXT",
         help="the text to continue; repeat the flag for a batch",
     )
@@ -71,7 +73,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--chat", action="store_true", help="put each prompt in the model's chat template")
     add(
-        "--system", type=_argument(_prompt), metavar="TEXT", help="a system message; implies --chat"
+        "--system",
+        type=_argument(checked_text),
+        metavar="TEXT",
+        help="a system message; implies --chat",
     )
     add(
         "--batch-size",
@@ -103,7 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--stop-token",
         action="append",
         default=[],
-        type=_argument(_prompt),
+        type=_argument(checked_text),
         metavar="TOKEN",
         help="also stop at this token, given as its id or its text; may be repeated",
     )
@@ -112,18 +117,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_prompts(path: str) -> list[str]:
-    """The prompts of a file, one on each line. Blank lines are skipped."""
-    prompts = []
-    for number, line in enumerate(files.read_text(path).split("\n"), 1):
-        try:
-            if line.strip():
-                prompts.append(_json_prompt(line) if path.lower().endswith(".jsonl") else line)
-        except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
-    if not prompts:
-        raise InputError(f"{path} is empty; put a prompt on each line")
-    return prompts
+def check_rope_length(given: int | None, config: ModelConfig) -> None:
+    """Say so if `--rope-length` changes nothing in this model."""
+    scalings = (branch.rope.scaling for branch in config.branches(AttentionConfig) if branch.rope)
+    if given and not any(isinstance(s, DynamicScaling | LongRopeScaling) for s in scalings):
+        notice("--rope-length has no effect: the model has no longrope or dynamic scaling")
 
 
 def open_tokenizer(args: argparse.Namespace, assets: "Assets") -> "Tokenizer":
@@ -139,6 +137,9 @@ class Request:
     """The command's prompts, tokenized and checked. Make it before loading the weights."""
 
     def __init__(self, args: argparse.Namespace, config: ModelConfig, assets: "Assets") -> None:
+        check_rope_length(args.rope_length, config)
+        if args.seed and not args.temperature:
+            notice("--seed has no effect at temperature 0; set --temperature")
         self._args = args
         self._tokenizer = tokenizer = open_tokenizer(args, assets)
         self._chat = args.chat or args.system is not None
@@ -215,25 +216,6 @@ def _stop_token(tokenizer: "Tokenizer", word: str, vocab_size: int) -> int:
     if tokens[0] >= vocab_size:
         raise InputError(f"--stop-token {word!r} is outside the vocabulary of {vocab_size}")
     return tokens[0]
-
-
-def _prompt(text: str) -> str:
-    if not text:
-        raise InputError("the text is empty; give at least one character")
-    if re.search(r"[\ud800-\udfff]", text):
-        raise InputError("the text is not valid UTF-8; check its encoding")
-    return text
-
-
-def _json_prompt(line: str) -> str:
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError):
-        value = None
-    prompt = value.get("prompt") if isinstance(value, dict) else value
-    if not isinstance(prompt, str):
-        raise InputError('needs a JSON string, or an object such as {"prompt": "Once"}')
-    return _prompt(prompt)
 
 
 def _sampling_value(name: str, kind: type) -> Callable[[str], Any]:

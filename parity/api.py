@@ -2,72 +2,26 @@
 
 import dataclasses
 import math
-import os
-import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxmodel import formats
-from jaxmodel.config import ModelConfig
 from jaxmodel.errors import InputError, suggestion
 from jaxmodel.files import PathLike
-from jaxmodel.formats.folders import detect_format
-from jaxmodel.formats.hub import locate
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.memory import host_memory, require_memory
 from parity.differences import explained, require_comparable
+from parity.inputs import AnyModel, checked_tokens, hugging_face_folder, is_a, open_any
 from parity.judge import judge
 from parity.metrics import TOLERANCES
 from parity.recording import Recording
 from parity.report import Report
-from parity.taps import Candidate, tap_points
+from parity.taps import Candidate
+from torch_bridge.device import choose_device, usable_device
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-    import jaxmodel
-    import torch_bridge
-
-AnyModel: TypeAlias = "PathLike | StoredModel | jaxmodel.Model | torch_bridge.Model"
 Against = Literal["torch", "transformers"]
-
-BATCH_SIZE = 2
-SEQ_LEN = 75  # More than a CPU's chunk, and a multiple of none.
-_TRACES_AT_ONCE = 12  # Both sides' runs, and float64 copies for the errors.
-
-
-def _is_a(model: object, module: str) -> bool:
-    """Whether this is that module's `Model`, without importing its framework to find out."""
-    return module in sys.modules and isinstance(model, sys.modules[module].Model)
-
-
-def open_any(model: Any, *, runs: bool = True) -> StoredModel:
-    """The config and weights of any model. `runs` allows run folders, which need JAX."""
-    if isinstance(model, StoredModel):
-        return model
-    if _is_a(model, "torch_bridge.model"):
-        return model.to_stored()
-    if _is_a(model, "jaxmodel.model"):
-        from jaxmodel.model.weights import to_stored
-
-        return to_stored(model)
-    if not isinstance(model, str | os.PathLike):
-        raise InputError(f"expected a folder, a hub id or a model, not a {type(model).__name__}")
-    if not runs:
-        return formats.open_model(model)
-    from jaxmodel.checkpoint.models import open_source
-
-    return open_source(model)
-
-
-def _hugging_face_folder(model: object) -> Path | None:
-    if not isinstance(model, str | os.PathLike):
-        return None
-    folder = locate(model, ["config.json"])
-    return folder if (folder / "config.json").exists() and detect_format(folder) == "hf" else None
 
 
 def _dtype(asked: str | None, model: object, default: str) -> str:
@@ -76,38 +30,6 @@ def _dtype(asked: str | None, model: object, default: str) -> str:
     if name not in TOLERANCES:
         raise InputError(f"dtype cannot be {name!r}; {suggestion(name, TOLERANCES)}")
     return name
-
-
-def _require_fit(config: ModelConfig, batch_size: int, length: int) -> None:
-    if batch_size < 1 or not 2 <= length <= (config.max_length or math.inf):
-        most = f" and at most the model's {config.max_length}" if config.max_length else ""
-        raise InputError(f"the input needs rows of at least 2 tokens{most}, not {length}")
-    width = config.vocab_size + config.hidden_size * len(list(tap_points(config)))
-    size = 4 * _TRACES_AT_ONCE * batch_size * length * width
-    require_memory(size, host_memory(), "the taps", "use fewer tokens")
-
-
-def random_tokens(
-    config: ModelConfig, *, batch_size: int = BATCH_SIZE, seq_len: int | None = None, seed: int = 0
-) -> np.ndarray:
-    length = seq_len or min(SEQ_LEN, config.max_length or SEQ_LEN)
-    _require_fit(config, batch_size, length)
-    return np.random.default_rng(seed).integers(config.vocab_size, size=(batch_size, length))
-
-
-def _checked_tokens(tokens: ArrayLike | None, config: ModelConfig) -> np.ndarray:
-    try:
-        array = random_tokens(config) if tokens is None else np.asarray(tokens)
-    except InputError:
-        raise
-    except ValueError:
-        raise InputError("the rows of tokens must be equally long") from None
-    if array.ndim != 2 or array.dtype.kind not in "iu":
-        raise InputError(f"tokens must be integers (batch, seq), not {array.dtype} {array.shape}")
-    _require_fit(config, *array.shape)
-    if not (array.min() >= 0 and array.max() < config.vocab_size):
-        raise InputError(f"token ids must be from 0 to {config.vocab_size - 1} for this model")
-    return array.astype(np.int32)
 
 
 def record(
@@ -129,7 +51,7 @@ def record(
         rope_length: Replaces the config's field of that name, here and in the replay.
     """
     stored = open_any(model).with_rope_length(rope_length)
-    tokens, dtype = _checked_tokens(tokens, stored.config), _dtype(dtype, model, "float32")
+    tokens, dtype = checked_tokens(tokens, stored.config), _dtype(dtype, model, "float32")
     from parity.sides.reference import record_runs
 
     mesh = mesh or getattr(model, "mesh", None)
@@ -142,24 +64,20 @@ def require_bridge_for_gradients(against: str, *, grads: bool) -> None:
 
 
 def _require_options(against: str, device: str, tolerance: float | None, grads: bool) -> None:
-    from torch_bridge.device import choose_device
-
     if against not in ("torch", "transformers"):
         raise InputError(f"against must be 'torch' or 'transformers', not {against!r}")
     require_bridge_for_gradients(against, grads=grads)
     if tolerance is not None and not 0 < tolerance < math.inf:
         raise InputError(f"the tolerance must be above 0 and finite, not {tolerance}")
-    choose_device(device)
+    usable_device(device)
 
 
 def _candidate(model: Any, stored: StoredModel, against: str, device: str, dtype: str) -> Candidate:
-    from torch_bridge.device import choose_device
-
     chosen = choose_device(device).device
     if against == "transformers":
         from parity.sides.hugging_face import Transformers
 
-        return Transformers(stored, _hugging_face_folder(model), device=chosen, dtype=dtype)
+        return Transformers(stored, hugging_face_folder(model), device=chosen, dtype=dtype)
     from parity.sides.bridge import Bridge
     from torch_bridge.model import Model
 
@@ -208,7 +126,7 @@ def replay(
     stored = open_any(model, runs=False)
     require_comparable(recording.config, stored.config)
     _require_options(against, device, tolerance, bool(recording.gradients))
-    if not _is_a(model, "torch_bridge.model"):
+    if not is_a(model, "torch_bridge.model"):
         stored = stored.with_rope_length(recording.config.rope_length)
     dtype = _dtype(dtype, model, recording.dtype)
     candidate = _candidate(model, stored, against, device, dtype)
@@ -236,11 +154,11 @@ def compare(
     ours = open_any(model)
     other, theirs = (model, ours) if other is None else (other, open_any(other))
     require_comparable(ours.config, theirs.config)
-    tokens = _checked_tokens(tokens, ours.config)
+    tokens = checked_tokens(tokens, ours.config)
     _require_options(against, device, tolerance, grads)
     if against == "transformers":
         rope_length = rope_length or tokens.shape[1]
-    if not _is_a(other, "torch_bridge.model"):
+    if not is_a(other, "torch_bridge.model"):
         theirs = theirs.with_rope_length(rope_length)
     our_dtype = _dtype(dtype, model, "float32")
     their_dtype = _dtype(dtype, other, our_dtype)

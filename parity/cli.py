@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxmodel.console import Parser, positive_int, run_command, say
 from jaxmodel.errors import InputError
+from jaxmodel.prompts import checked_text
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,20 +30,39 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model folder of any format, a run folder or a hub id")
     add("other", metavar="OTHER", nargs="?", help="a second copy, for PyTorch to run in its place")
-    add("--against", choices=("torch", "transformers"), default="torch", help="default: the bridge")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: float32")
+    add(
+        "--against",
+        choices=("torch", "transformers"),
+        default="torch",
+        help="what PyTorch runs: torch_bridge (the default) or transformers",
+    )
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="the type of weights and activations (default: float32, or the recording's)",
+    )
     add("--grads", action="store_true", default=None, help="compare the loss's gradients too")
-    add("--tolerance", type=float, metavar="X", help="for a layer alone (default: by the dtype)")
-    add("--device", help="for PyTorch: auto (the default), npu, cuda or cpu")
-    add("--mesh", metavar="SIZES", help="for JAX, such as tp=2,ep=2")
-    add("--rope-length", type=positive_int, metavar="N", help="selects longrope's factors")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="the relative error allowed in one layer (default: 1e-4 in float32, more in 16 bits)",
+    )
+    add("--device", help="for PyTorch: auto (the default), npu, cuda, cpu, npu:N or cuda:N")
+    add("--mesh", metavar="SIZES", help="spread the JAX model over devices: tp=2,ep=2")
+    add(
+        "--rope-length",
+        type=positive_int,
+        metavar="N",
+        help="the length that selects longrope's factors or the dynamic base (default: as stored)",
+    )
     parser.add_version()
 
     add = parser.add_argument_group("input (random tokens by default)").add_argument
     add("--prompt", metavar="TEXT", help="this text, through the model's tokenizer")
     add("--batch-size", type=positive_int, metavar="N", help="rows (default: 2)")
     add("--seq-len", type=positive_int, metavar="N", help="tokens in each row (default: 75)")
-    add("--seed", type=int, metavar="N", help="of the tokens (default: 0)")
+    add("--seed", type=int, metavar="N", help="the seed of the tokens (default: 0)")
 
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", default=None, help="print JSON in place of the table")
@@ -68,11 +88,11 @@ def _tokens(args: argparse.Namespace, stored: "StoredModel") -> "np.ndarray":
     import numpy as np
 
     from jaxmodel.formats.tokenizer import Tokenizer
-    from parity.api import random_tokens
+    from parity.inputs import random_tokens
 
     if args.prompt is None:
         return random_tokens(stored.config, **_given(args, _RANDOM_INPUT))
-    return np.array([Tokenizer(stored.assets).encode(args.prompt)], np.int32)
+    return np.array([Tokenizer(stored.assets).encode(checked_text(args.prompt))], np.int32)
 
 
 def _jax_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -81,12 +101,14 @@ def _jax_options(args: argparse.Namespace) -> dict[str, Any]:
         raise InputError("JAX is not installed; use --record where it is, and --replay here")
     from jaxmodel.cli._runtime import prepare
     from jaxmodel.config import MeshConfig
-    from parity.api import open_any
+    from jaxmodel.prompting import check_rope_length
+    from parity.inputs import open_any
 
     sizes = MeshConfig() if args.mesh is None else MeshConfig.parse(args.mesh)
     prepare(sizes.devices)
     stored = open_any(args.model)
     sizes.check(stored.config)
+    check_rope_length(args.rope_length, stored.config)
     options = _given(args, ("dtype", "grads", "rope_length")) | {"tokens": _tokens(args, stored)}
     if args.mesh is not None:
         from jaxmodel.sharding import make_mesh

@@ -9,15 +9,13 @@ from jaxmodel._lazy import lazy_names
 from torch_bridge.device import import_torch
 
 if TYPE_CHECKING:
-    from torch_bridge.cache import Cache
     from torch_bridge.checkpoint import load, save
     from torch_bridge.evaluation import perplexity
     from torch_bridge.model import Model
 else:
     _lookup = lazy_names(
         __name__,
-        {"Cache": "cache", "Model": "model", "perplexity": "evaluation"}
-        | dict.fromkeys(("load", "save"), "checkpoint"),
+        {"Model": "model", "load": "checkpoint", "perplexity": "evaluation", "save": "checkpoint"},
     )
 
     def __getattr__(name: str) -> object:
@@ -26,4 +24,4 @@ else:
         return _lookup(name)
 
 
-__all__ = ["Cache", "Model", "load", "perplexity", "save"]
+__all__ = ["Model", "load", "perplexity", "save"]

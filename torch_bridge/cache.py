@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jaxmodel.errors import InputError
+from torch_bridge.device import memory_errors
 
 if TYPE_CHECKING:
     from torch_bridge.layers.layer import Layer
@@ -33,15 +34,9 @@ class Cache:
             raise InputError(
                 f"batch_size ({batch_size}) and max_length ({max_length}) must be at least 1"
             )
-        try:
+        what = f"a cache of {batch_size} x {max_length} tokens"
+        with memory_errors(device, what, "ask for fewer tokens or rows"):
             self.states = [layer.empty_states(batch_size, max_length) for layer in layers]
-        except RuntimeError as error:
-            if "memory" not in str(error):  # A CPU has no error class of its own for this.
-                raise
-            raise InputError(
-                f"{device} has no memory for a cache of {batch_size} x {max_length} tokens; "
-                "ask for fewer tokens or rows"
-            ) from None
         self._layout = [(layer.config, layer.dtype) for layer in layers]
         self.max_length = max_length
         self.length, self.start, self.segment = (

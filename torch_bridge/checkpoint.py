@@ -8,7 +8,6 @@ import torch.distributed as dist
 from jaxmodel import formats
 from jaxmodel.files import PathLike
 from torch_bridge.model import Model
-from torch_bridge.ops import Operators
 
 
 def load(
@@ -33,9 +32,8 @@ def load(
             must then make the same calls.
         options: Those of the source's format.
     """
-    ops = Operators(plain=plain)
     stored = formats.open_model(source, **options).with_rope_length(rope_length)
-    return Model.from_stored(stored, device=device, dtype=dtype, ops=ops, group=group)
+    return Model.from_stored(stored, device=device, dtype=dtype, plain=plain, group=group)
 
 
 def save(

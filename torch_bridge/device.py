@@ -1,17 +1,19 @@
-"""Importing torch safely beside torch_npu, and choosing a device.
+"""Importing torch safely beside torch_npu, choosing a device, and explaining its errors.
 
 This module loads torch only when asked. Call `import_torch` before any `import torch`.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import re
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from jaxmodel.errors import InputError, import_extra
+from jaxmodel.errors import InputError, import_extra, notice
 
 if TYPE_CHECKING:
     import torch
@@ -69,6 +71,25 @@ def choose_device(name: "str | torch.device" = "auto") -> Choice:
             return Choice(_prepare(torch, kind, None), f"{reason} device(s)")
         problems.append(problem)
     return Choice(torch.device("cpu"), "; ".join(problems))
+
+
+def usable_device(name: "str | torch.device") -> "torch.device":
+    """`choose_device` for callers that print no reason: passing over an NPU gets a notice."""
+    device, reason = choose_device(name)
+    if name == "auto" and device.type != "npu" and _has_torch_npu():
+        notice(f"running on {device}, because {reason}")
+    return device
+
+
+@contextlib.contextmanager
+def memory_errors(device: "torch.device", what: str, fix: str) -> Iterator[None]:
+    """Turn a failed allocation into one line. Only on CUDA does it always have its own class."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search("(out of|allocate|not enough) memory", str(error)):
+            raise
+        raise InputError(f"{device} has no memory for {what}; {fix}") from None
 
 
 def _has_torch_npu() -> bool:

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from jaxmodel.config.sampling import Sampling
+from jaxmodel.errors import notice
 from torch_bridge.cache import Cache
 from torch_bridge.tensors import to_array, to_tensor
 
@@ -32,19 +33,24 @@ def generate(
     steps = sampling.steps(model.config, prompts, real)
     new = []
     with torch.inference_mode():
-        for step in itertools.islice(_decode(model, prompts, real, sampling, steps), steps):
+        for step, logits in itertools.islice(_decode(model, prompts, real, sampling, steps), steps):
             new.append(step.unsqueeze(1))
+            last = logits
             if on_token:
                 on_token(to_array(step))
     if not new:
         return tokens.long().clone()
+    # A NaN stays in the cache, so the last step shows it, when the host waits for it anyway.
+    if tokens.is_cpu and not last.isfinite().all():
+        fix = "try bfloat16 or float32" if model.dtype == torch.float16 else "check the weights"
+        notice(f"the logits are not finite, so the tokens mean nothing; {fix}")
     return torch.cat([tokens.long(), torch.cat(new, 1).to(tokens.device)], 1)
 
 
 def _decode(
     model: "Model", prompts: np.ndarray, real: np.ndarray | None, sampling: Sampling, steps: int
-) -> Iterator[Int[Tensor, " batch"]]:
-    """Each step's tokens, until every row has stopped."""
+) -> Iterator[tuple[Int[Tensor, " batch"], Float[Tensor, "batch vocab"]]]:
+    """Each step's tokens and logits, until every row has stopped."""
     if real is not None:
         # With the padding in front, every row's last token falls in the last piece.
         order = np.argsort(real, axis=1, kind="stable")[:, -real.sum(1).max() :]
@@ -61,7 +67,7 @@ def _decode(
         )
         picked = model._ranks.agree(picked)
         token = picked if token is None or stopped is None else torch.where(stopped, token, picked)
-        yield token
+        yield token, logits
         if sampling.stop_tokens:
             stopped = (token.unsqueeze(1) == stops).any(1)
             if stopped.all():

@@ -15,9 +15,10 @@ from jaxmodel.config.sampling import Sampling
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.errors import InputError, notice
 from jaxmodel.formats.stored import StoredModel
+from jaxmodel.memory import host_memory, require_memory
 from torch_bridge import generation
 from torch_bridge.cache import Cache
-from torch_bridge.device import choose_device
+from torch_bridge.device import memory_errors, usable_device
 from torch_bridge.layers.call import Call
 from torch_bridge.layers.dense import Aux, Hidden, Norm
 from torch_bridge.layers.layer import Layer
@@ -27,6 +28,8 @@ from torch_bridge.ops.matmul import matmul
 from torch_bridge.ranks import Ranks
 from torch_bridge.switches import PREFILL_CHUNK
 from torch_bridge.tensors import compute_dtype, to_array, to_tensor
+
+_SMALLER = "use a 16-bit dtype, or spread the experts over more devices with torchrun"
 
 
 class Output(NamedTuple):
@@ -78,17 +81,20 @@ class Model(Weighted):
         *,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "float32",
-        ops: Operators | None = None,
+        plain: str | tuple[str, ...] = (),
         group: "dist.ProcessGroup | None" = None,
     ) -> Self:
         """Read the weights onto a device. The options are those of `torch_bridge.load`."""
-        ranks = Ranks.of(group)
+        ops, ranks, kind = Operators(plain=plain), Ranks.of(group), compute_dtype(dtype)
         for moe in stored.config.branches(MoEConfig):
             ranks.experts(moe.experts)
         if ranks.count > 1 and not any(stored.config.branches(MoEConfig)):
             notice(f"the model has no experts, so each of the {ranks.count} ranks holds all of it")
-        chosen = choose_device(device).device
-        return cls(Source(stored, chosen, compute_dtype(dtype), ops or Operators(), ranks))
+        source = Source(stored, usable_device(device), kind, ops, ranks)
+        if source.device.type == "cpu":  # There, running out ends the process with no error.
+            require_memory(source.total_bytes(), host_memory(), "the weights", _SMALLER)
+        with memory_errors(source.device, "the weights", _SMALLER):
+            return cls(source)
 
     def to_stored(self) -> StoredModel:
         """The weights as every format takes them, in the types that they have here."""

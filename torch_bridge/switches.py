@@ -1,6 +1,5 @@
 """The fused operators' names, switches and defaults. Commands read this before torch loads."""
 
-import argparse
 from collections.abc import Iterable
 
 from jaxmodel.errors import InputError, suggestion
@@ -34,19 +33,3 @@ def parse_plain(names: str | Iterable[str], source: str) -> frozenset[str]:
     for name in sorted(chosen - {*KERNELS, "all"}):
         raise InputError(f"{source}: {name!r} is not an operator; {suggestion(name, KERNELS)}")
     return frozenset(KERNELS) if "all" in chosen else chosen
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The flags of a command that runs a model: `args.plain_ops` and `args.report_ops`."""
-    parser.add_argument(
-        "--plain-ops",
-        metavar="NAMES",
-        default="",
-        help=f"keep these operators off the NPU's fused path, as {PLAIN_VARIABLE} does: "
-        f"all, or some of {', '.join(KERNELS)}, with commas between",
-    )
-    parser.add_argument(
-        "--report-ops",
-        action="store_true",
-        help="at the end, print which path each operator took, and why",
-    )

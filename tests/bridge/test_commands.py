@@ -3,15 +3,17 @@
 import argparse
 import json
 import math
+import re
 import sys
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_bridge
-from jaxmodel import formats, prompting, streaming
+from jaxmodel import formats, prompting, prompts, streaming
 from jaxmodel.errors import InputError
 from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import Tokenizer, byte_assets
@@ -113,11 +115,41 @@ def test_any_prompt_file_is_read_or_refused(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "fuzz.jsonl"
     path.write_bytes(data)
     try:
-        prompts = prompting.read_prompts(str(path))
+        found = prompts.read_prompts(str(path))
     except InputError:
         return
-    assert prompts
-    assert all(prompt.encode() for prompt in prompts)
+    assert found
+    assert all(prompt.encode() for prompt in found)
+
+
+def test_what_has_no_effect_gets_a_note(folder, tmp_path, capsys):
+    (tmp_path / "p.ndjson").write_text('{"prompt": "a", "system": "Hush"}')
+    words = "--prompt-file", str(tmp_path / "p.ndjson"), "--seed", "1", "--rope-length", "9"
+    assert main(["generate", folder, "--max-new-tokens", "1", *words]) == 0
+    notes = [line for line in capsys.readouterr().err.splitlines() if ": note: " in line]
+    for note, word in zip(notes, ("'system'", "--rope-length", "--seed"), strict=True):
+        assert word in note
+
+
+def test_ranks_cannot_share_one_device(folder, monkeypatch, capsys):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert main(["generate", folder, "--prompt", "a", "--device", "npu:0"]) == 2
+    assert "give --device npu" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("method", "fix"), [("__init__", "16-bit dtype"), ("project", "--prefill-chunk")]
+)
+def test_running_out_of_memory_gets_one_line(method, fix, folder, monkeypatch, capsys):
+    monkeypatch.setattr(torch_bridge.Model, method, lambda *_: torch.empty(2**58))
+    assert main(["generate", folder, "--prompt", "a"]) == 2
+    assert re.search(f"cpu has no memory for .*{fix}", capsys.readouterr().err)
+
+
+def test_weights_that_cannot_fit_are_refused_before_one_is_read():
+    config = CONFIGS["hybrid"].replace(moe={"experts": 4096, "expert": {"width": 2**20}})
+    with pytest.raises(InputError, match=r"the weights would take 1,237\.0 GB"):
+        torch_bridge.Model.from_stored(formats.StoredModel(config, pytest.fail), device="cpu")
 
 
 def test_perplexity(folder, tmp_path, capsys):
@@ -139,6 +171,7 @@ def test_perplexity(folder, tmp_path, capsys):
         ("generate MODEL --prompt-file empty", "empty is empty"),
         ("generate MODEL --prompt-file absent", "cannot read absent"),
         ("generate MODEL --prompt-file bad.jsonl", "bad.jsonl, line 2"),
+        ("generate MODEL --prompt-file table.CSV", "is a .csv file"),
         ("generate MODEL --prompt a --temperature -1", "--temperature"),
         ("generate MODEL --prompt a --top-p 1.5", "--top-p"),
         ("generate MODEL --prompt a --top-k few", "--top-k"),

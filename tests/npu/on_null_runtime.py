@@ -45,7 +45,7 @@ def _emulated():
 
 def twins(stored, dtype="float32", plain=()):
     return [
-        torch_bridge.Model.from_stored(stored, device=name, dtype=dtype, ops=Operators(plain=plain))
+        torch_bridge.Model.from_stored(stored, device=name, dtype=dtype, plain=plain)
         for name in ("npu", "cpu")
     ]
 

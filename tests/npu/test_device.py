@@ -9,8 +9,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from jaxmodel.errors import InputError
-from torch_bridge.device import choose_device
+from jaxmodel.errors import InputError, Notice
+from torch_bridge.device import choose_device, usable_device
 
 NO_CANN = "libhccl.so: cannot open shared object file: No such file or directory"
 
@@ -40,6 +40,8 @@ def test_auto_takes_cuda_when_torch_npu_sees_no_device(gpus, monkeypatch):
     assert "sees no NPU" in reason
     with pytest.raises(InputError, match="ASCEND_RT_VISIBLE_DEVICES"):
         choose_device("npu")
+    with pytest.warns(Notice, match="running on cuda:0, because torch_npu sees no NPU"):
+        assert usable_device("auto") == device
 
 
 def test_a_rank_takes_its_own_device(gpus, monkeypatch):

@@ -8,7 +8,6 @@ import torch
 from tests.npu.models import CONFIGS, LAYOUTS, fused_operators, logits
 from tests.support import assert_close, random_stored
 from torch_bridge import Model
-from torch_bridge.ops import Operators
 from torch_bridge.switches import KERNELS
 
 pytestmark = pytest.mark.usefixtures("ascend")
@@ -19,7 +18,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 16 * 2**-10}
 
 def build(name, dtype, plain=()):
     stored = random_stored(CONFIGS[name])
-    return Model.from_stored(stored, device="cpu", dtype=dtype, ops=Operators(plain=plain))
+    return Model.from_stored(stored, device="cpu", dtype=dtype, plain=plain)
 
 
 @functools.cache

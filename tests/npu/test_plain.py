@@ -1,5 +1,6 @@
 """The plain operators against upstream's tensors, and against token-by-token float64 code."""
 
+import functools
 import math
 
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import assert_close, upstream
-from torch_bridge.ops import Operators, attention, experts, top_k, visible_keys
+from torch_bridge.ops import Operators, attention, experts, top_k
+from torch_bridge.selfcheck.samples import visible_keys
 
 CASES, TENSORS = upstream("mamba2")[0]["cases"], upstream("mamba2")[1]
 RENAMED = {"initial_states": "initial_state", "seq_idx": "segment_ids", "x_t": "x"}
@@ -28,6 +30,12 @@ def golden(name):
     return inputs, case["params"], [TENSORS[key] for key in case["outputs"]]
 
 
+def gated(function, *args, z=None, **options):
+    """Mamba2 gates in its norm, so its operators leave that to the caller."""
+    y, state = function(*args, **options)
+    return y if z is None else y * F.silu(z), state
+
+
 def all_close(got, want, tolerance=1e-4):
     for ours, theirs in zip(got, want, strict=True):
         assert_close(ours.detach(), torch.as_tensor(theirs).detach(), tolerance)
@@ -39,13 +47,13 @@ def test_scan_matches_upstream(name, chunk_size):
     inputs, params, want = golden(name)
     low, high = params["dt_limit"]
     options = {"dt_softplus": params["dt_softplus"], "dt_limit": (low, high or math.inf)}
-    all_close(ops.mamba2_scan(**inputs, **options, chunk_size=chunk_size), want)
+    all_close(gated(ops.mamba2_scan, **inputs, **options, chunk_size=chunk_size), want)
 
 
 @pytest.mark.parametrize("name", cases("step"))
 def test_step_matches_upstream(name):
     inputs, params, want = golden(name)
-    all_close(ops.mamba2_step(**inputs, **params), want)
+    all_close(gated(ops.mamba2_step, **inputs, **params), want)
 
 
 @pytest.mark.parametrize("path", ["plain", "fused"])
@@ -113,16 +121,19 @@ def test_scans_skip_padding_and_restart_documents(seed, length, chunk_size, kind
 
     options = {"D": D, "dt_bias": bias, "dt_softplus": True}
     layout = {"mask": mask, "segment_ids": ids, "chunk_size": chunk_size}
-    y, final = getattr(ops, f"{kind}_scan")(
-        x, dt, -A_log.exp(), B, C, z=z, initial_state=state, **layout, **options
-    )
+    scan, step = (getattr(ops, f"{kind}_{form}") for form in ("scan", "step"))
+    if kind == "mamba2":
+        scan, step = functools.partial(gated, scan), functools.partial(gated, step)
+    y, final = scan(x, dt, -A_log.exp(), B, C, z=z, initial_state=state, **layout, **options)
     got = torch.cat([y[mask].flatten(), final.flatten()])
     assert_same_function(got, token_by_token(advance, state, mask, opens), inputs)
 
     first = (x[:, 0], dt[:, 0], -A_log.exp(), B[:, 0], C[:, 0], state)
-    y, final = getattr(ops, f"{kind}_step")(*first, z=z[:, 0], mask=mask[:, 0], **options)
-    got = torch.cat([y[mask[:, 0]].flatten(), final.flatten()])
-    assert_same_function(got, token_by_token(advance, state, mask[:, :1], opens), inputs)
+    y, final = step(*first, z=z[:, 0], **options)
+    got = torch.cat([y.flatten(), final.flatten()])
+    assert_same_function(
+        got, token_by_token(advance, state, torch.ones_like(mask[:, :1]), opens), inputs
+    )
 
 
 def test_a_scan_longer_than_one_run_of_chunks():

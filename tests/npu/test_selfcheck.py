@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests.npu.test_fused import changed, plant
-from torch_bridge import selfcheck
 from torch_bridge.cli.main import main
 from torch_bridge.ops import Operators, paths
-from torch_bridge.ops.samples import samples
+from torch_bridge.selfcheck import checks
+from torch_bridge.selfcheck.samples import samples
 from torch_bridge.switches import KERNELS, PLAIN_VARIABLE
 
 
@@ -24,7 +24,7 @@ def only(monkeypatch):
         def few(dtype):
             return (sample for sample in samples(dtype) if sample.operator in operators)
 
-        monkeypatch.setattr(selfcheck, "samples", few)
+        monkeypatch.setattr(checks, "samples", few)
 
     return restrict
 

@@ -8,21 +8,37 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jaxmodel import console
+from jaxmodel.errors import InputError
 from torch_bridge import switches
-from torch_bridge.device import choose_device
+from torch_bridge.device import choose_device, memory_errors
 
 if TYPE_CHECKING:
     from jaxmodel.formats import StoredModel
     from torch_bridge.model import Model
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
         default="auto",
-        help="auto, npu, cuda or cpu, or npu:N or cuda:N; auto takes the first that is there",
+        help="npu, cuda, cpu, npu:N or cuda:N (default: auto, the first kind that is there)",
     )
-    switches.add_arguments(parser)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    parser.add_argument(
+        "--plain-ops",
+        metavar="NAMES",
+        default="",
+        help=f"keep these operators off the NPU's fused path, as {switches.PLAIN_VARIABLE} "
+        f"does: all, or some of {', '.join(switches.KERNELS)}, with commas between",
+    )
+    parser.add_argument(
+        "--report-ops",
+        action="store_true",
+        help="at the end, print which path each operator took, and why",
+    )
 
 
 def open_model(args: argparse.Namespace) -> "StoredModel":
@@ -34,12 +50,16 @@ def open_model(args: argparse.Namespace) -> "StoredModel":
 
 
 @contextlib.contextmanager
-def running(args: argparse.Namespace, stored: "StoredModel") -> Iterator["Model"]:
+def running(args: argparse.Namespace, stored: "StoredModel", length_flag: str) -> Iterator["Model"]:
     """The model on its device. Under `torchrun`, ranks share the experts, and the first prints."""
+    kind, _, index = args.device.partition(":")
+    if index and kind != "cpu" and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+        raise InputError(
+            f"--device {args.device} would put all ranks on one device; give --device {kind}"
+        )
     device, reason = choose_device(args.device)
 
     from torch_bridge.model import Model
-    from torch_bridge.ops import Operators
     from torch_bridge.ranks import torchrun_group
 
     with torchrun_group(device) as group, contextlib.ExitStack() as stack:
@@ -48,7 +68,10 @@ def running(args: argparse.Namespace, stored: "StoredModel") -> Iterator["Model"
             stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         ranks = "" if group is None else f", experts over {group.size()} ranks"
         console.say(f"device: {device} ({reason}){ranks}")
-        ops = Operators(plain=args.plain_ops)
-        yield Model.from_stored(stored, device=device, dtype=args.dtype, ops=ops, group=group)
+        model = Model.from_stored(
+            stored, device=device, dtype=args.dtype, plain=args.plain_ops, group=group
+        )
+        with memory_errors(device, "this input", f"lower --batch-size or {length_flag}"):
+            yield model
         if args.report_ops:
-            console.say(ops.report())
+            console.say(model.ops.report())

@@ -20,5 +20,5 @@ def main(words: Sequence[str]) -> None:
     args = parser.parse_args(words)
     stored = _running.open_model(args)
     request = prompting.Request(args, stored.config, stored.assets)
-    with _running.running(args, stored) as model:
+    with _running.running(args, stored, "--prefill-chunk") as model:
         request.run(model.generate)

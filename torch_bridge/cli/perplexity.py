@@ -33,11 +33,12 @@ def main(words: Sequence[str]) -> None:
 
     text = files.read_text(args.file)
     stored = _running.open_model(args)
+    prompting.check_rope_length(args.rope_length, stored.config)
     tokenizer = prompting.open_tokenizer(args, stored.assets)
     tokens = tokenizer.encode(text)
     if len(tokens) < 2:
         raise InputError(f"{args.file} holds {len(tokens)} tokens; perplexity needs at least 2")
-    with _running.running(args, stored) as model:
+    with _running.running(args, stored, "--window") as model:
         from torch_bridge.evaluation import perplexity
 
         score = perplexity(

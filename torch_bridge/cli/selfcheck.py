@@ -1,9 +1,9 @@
 """`torch-bridge selfcheck`."""
 
-import functools
 import json
 
-from jaxmodel.console import Parser, positive_int, say, track
+from jaxmodel.console import Parser, positive_int, say
+from torch_bridge.cli import _running
 from torch_bridge.device import choose_device
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -17,9 +17,7 @@ def main(words: list[str]) -> int:
         "ends with the switch that avoids it. Without an NPU, only the plain operators run.",
         "torch-bridge selfcheck --device npu",
     )
-    parser.add_argument(
-        "--device", default="auto", help="auto (the default), npu, npu:N, cuda, cuda:N or cpu"
-    )
+    _running.add_device(parser)
     parser.add_argument(
         "--dtype",
         action="append",
@@ -38,14 +36,13 @@ def main(words: list[str]) -> int:
     args = parser.parse_args(words)
 
     device, reason = choose_device(args.device)
-    from torch_bridge.selfcheck import selfcheck
+    from torch_bridge.selfcheck.checks import selfcheck
 
     say(f"checking on {device}: {reason}")
     report = selfcheck(
         device,
         dtypes=dict.fromkeys(args.dtype or (_DTYPES[1:] if device.type == "cpu" else _DTYPES)),
         repeats=args.repeats,
-        track=functools.partial(track, description="checking"),
     )
     print(json.dumps(report.to_dict(), indent=2) if args.json else report)
     return 0 if report.passed else 1

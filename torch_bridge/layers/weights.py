@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from jaxmodel.config import ModelConfig
-from jaxmodel.config.weights import Specs, WeightSpec
+from jaxmodel.config.weights import Specs, WeightSpec, weight_specs
 from jaxmodel.errors import InputError
 from jaxmodel.formats.stored import StoredModel
 from torch_bridge.ops import Operators
@@ -44,8 +44,19 @@ class Source:
         if spec.axes[0] == "experts":
             own = self.ranks.experts(len(array))
             array = array[own.start : own.stop]
-        dtype = torch.float32 if spec.float32 else self.dtype
-        return to_tensor(array).contiguous().to(self.device, dtype)
+        return to_tensor(array).contiguous().to(self.device, self._type(spec))
+
+    def total_bytes(self) -> int:
+        """About how much this rank's weights take."""
+        return sum(
+            spec.size
+            * self._type(spec).itemsize
+            // (self.ranks.count if spec.axes[0] == "experts" else 1)
+            for spec in weight_specs(self.config).values()
+        )
+
+    def _type(self, spec: WeightSpec) -> torch.dtype:
+        return torch.float32 if spec.float32 else self.dtype
 
 
 class Joined:

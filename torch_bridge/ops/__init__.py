@@ -4,8 +4,7 @@ The plain operators are differentiable and follow the rules of an NPU on every d
 float64, no tensor above rank 5, no sort of integers, and nothing that waits for the host.
 """
 
-from torch_bridge.ops.attention import visible_keys
 from torch_bridge.ops.experts import top_k
 from torch_bridge.ops.table import Operators
 
-__all__ = ["Operators", "top_k", "visible_keys"]
+__all__ = ["Operators", "top_k"]

@@ -1,31 +1,9 @@
-"""Plain causal attention over a preallocated cache, and the mask of padding and documents."""
+"""Plain causal attention over a preallocated cache."""
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-
-
-def visible_keys(
-    queries: int,
-    mask: Bool[Tensor, "batch keys"] | None = None,
-    segment_ids: Int[Tensor, "batch keys"] | None = None,
-) -> Bool[Tensor, "batch queries keys"] | None:
-    """True where a query sees a key, or None if causality alone decides.
-
-    The queries are the last of the keys. A padded query sees itself, since a row that sees
-    nothing gives NaN on some devices and costs accuracy on an NPU.
-    """
-    given = mask if mask is not None else segment_ids
-    if given is None:
-        return None
-    distance = _distance(queries, given.shape[1], given.device)
-    visible = distance >= 0
-    if mask is not None:
-        visible = visible & mask[:, None, :]
-    if segment_ids is not None:
-        visible = visible & (segment_ids[:, -queries:, None] == segment_ids[:, None, :])
-    return visible | (distance == 0)
 
 
 def attention(

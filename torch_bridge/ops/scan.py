@@ -27,7 +27,6 @@ def mamba2_scan(
     C: Float[Tensor, "batch seq groups state"],
     *,
     D: Float[Tensor, "heads *width"] | None = None,
-    z: Float[Tensor, "batch seq heads width"] | None = None,
     dt_bias: Float[Tensor, " heads"] | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = _NO_LIMIT,
@@ -36,7 +35,7 @@ def mamba2_scan(
     segment_ids: Int[Tensor, "batch seq"] | None = None,
     chunk_size: int | None = None,
 ) -> tuple[Float[Tensor, "batch seq heads width"], Float32[Tensor, "batch heads width state"]]:
-    """`S = exp(dt A) S + dt x Bᵀ` and `y = (S C + D x) silu(z)`, as chunked matmuls.
+    """`S = exp(dt A) S + dt x Bᵀ` and `y = S C + D x`, as chunked matmuls.
 
     Args:
         A: Already negative.
@@ -64,7 +63,7 @@ def mamba2_scan(
         y, state = _chunks(*operands, A=A, state=state.float(), ids=ids, chunk=chunk)
         outputs.append(y)
     y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
-    return _skip_and_gate(y, x, _per_head(D), z), state
+    return _skip_and_gate(y, x, _per_head(D)), state
 
 
 def _spans(length: int, chunk: int, at_once: int) -> list[slice]:
@@ -126,19 +125,17 @@ def mamba2_step(
     state: Float[Tensor, "batch heads width state"],
     *,
     D: Float[Tensor, "heads *width"] | None = None,
-    z: Float[Tensor, "batch heads width"] | None = None,
     dt_bias: Float[Tensor, " heads"] | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = _NO_LIMIT,
-    mask: Bool[Tensor, " batch"] | None = None,
 ) -> tuple[Float[Tensor, "batch heads width"], Float32[Tensor, "batch heads width state"]]:
     """`mamba2_scan` for one token."""
     batch, groups, size = B.shape
-    step = _step_size(dt, dt_bias, dt_softplus, dt_limit, mask)
+    step = _step_size(dt, dt_bias, dt_softplus, dt_limit)
     kept = (state * (step * A).exp()[..., None, None]).reshape(batch, groups, -1, size)
     kept.addcmul_((x * step.unsqueeze(-1)).reshape(batch, groups, -1, 1), B.float().unsqueeze(2))
     y = (C.float().unsqueeze(2) @ kept.mT).view(x.shape)
-    return _skip_and_gate(y, x, _per_head(D), z), kept.view(state.shape)
+    return _skip_and_gate(y, x, _per_head(D)), kept.view(state.shape)
 
 
 def mamba1_scan(
@@ -157,7 +154,7 @@ def mamba1_scan(
     segment_ids: Int[Tensor, "batch seq"] | None = None,
     chunk_size: int | None = None,
 ) -> tuple[Float[Tensor, "batch seq channels"], Float32[Tensor, "batch channels state"]]:
-    """The recurrence of `mamba2_scan` with a decay for each entry of the state.
+    """`mamba2_scan` with a decay for each entry of the state, and `y` gated by `silu(z)`.
 
     That leaves no matmul form, so each token costs one multiply-add, and all else is computed a
     chunk at a time.
@@ -197,10 +194,9 @@ def mamba1_step(
     z: Float[Tensor, "batch channels"] | None = None,
     dt_bias: Float[Tensor, " channels"] | None = None,
     dt_softplus: bool = False,
-    mask: Bool[Tensor, " batch"] | None = None,
 ) -> tuple[Float[Tensor, "batch channels"], Float32[Tensor, "batch channels state"]]:
     """`mamba1_scan` for one token."""
-    step = _step_size(dt, dt_bias, dt_softplus, None, mask)
+    step = _step_size(dt, dt_bias, dt_softplus, None)
     kept = state * (step.unsqueeze(-1) * A).exp_()
     kept.addcmul_((x * step).unsqueeze(-1), B.float().unsqueeze(1))
     return _skip_and_gate((C.float().unsqueeze(1) @ kept.mT).squeeze(1), x, D, z), kept
@@ -211,7 +207,7 @@ def _step_size(
     bias: Tensor | None,
     softplus: bool,
     limit: tuple[float, float] | None,
-    mask: Tensor | None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     step = dt.float() if bias is None else dt.float() + bias
     if softplus:
@@ -225,7 +221,7 @@ def _per_head(D: Tensor | None) -> Tensor | None:
     return None if D is None else D.reshape(len(D), -1)
 
 
-def _skip_and_gate(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
+def _skip_and_gate(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None = None) -> Tensor:
     if D is not None:
         y = torch.addcmul(y, x.float(), D.float())
     if z is not None:

@@ -106,7 +106,7 @@ class Operators(Chooser):
         Args:
             k: With `v`, the whole preallocated cache, not a slice of it.
             length: How many slots are filled; all by default. The queries are the last of them.
-            visible: From `visible_keys`, where there is padding or more than one document.
+            visible: True where a query sees a key. None means plainly causal.
         """
         length = k.shape[1] if length is None else length
         name = "decode_attention" if q.shape[1] == 1 else "prefill_attention"

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from torch_bridge.ops import experts
-from torch_bridge.ops.attention import visible_keys
 
 _WIDTH, _HEADS, _KV_HEADS, _HEAD_WIDTH, _EXPERTS = 256, 6, 2, 64, 8
 
@@ -78,6 +78,29 @@ def _attention(noise: _Noise) -> Iterator[Sample]:
     ):
         q = noise(2, queries, _HEADS, _HEAD_WIDTH)
         yield Sample(operator, f"{label}, {length} keys", (q, k, v, 0.25, length, visible))
+
+
+def visible_keys(
+    queries: int,
+    mask: Bool[Tensor, "batch keys"] | None = None,
+    segment_ids: Int[Tensor, "batch keys"] | None = None,
+) -> Bool[Tensor, "batch queries keys"] | None:
+    """True where a query sees a key, or None if causality alone decides.
+
+    The queries are the last of the keys. A padded query sees itself, since a row that sees
+    nothing gives NaN on some devices and costs accuracy on an NPU.
+    """
+    given = mask if mask is not None else segment_ids
+    if given is None:
+        return None
+    slots = torch.arange(given.shape[1])
+    distance = slots[-queries:, None] - slots
+    visible = distance >= 0
+    if mask is not None:
+        visible = visible & mask[:, None, :]
+    if segment_ids is not None:
+        visible = visible & (segment_ids[:, -queries:, None] == segment_ids[:, None, :])
+    return visible | (distance == 0)
 
 
 def _experts(noise: _Noise) -> Iterator[Sample]:

@@ -1,0 +1,1 @@
+"""`torch-bridge selfcheck`: sample calls, the checks on them, and the report."""
