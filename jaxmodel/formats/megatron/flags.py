@@ -1,18 +1,22 @@
 """Reading the words of a launch script."""
 
 import contextlib
+import difflib
 import fnmatch
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxmodel.errors import InputError, notice, suggestion
+from jaxmodel.errors import InputError, notice
 from jaxmodel.formats.megatron.table import SECTIONS, Flag
 from jaxmodel.formats.megatron.unhonoured import INERT, REFUSED
 
 FLAGS = {flag.key: flag for group in (*SECTIONS.values(), INERT) for flag in group}
 _BY_NAME = {flag.name: flag for flag in FLAGS.values()}
 _INERT_KEYS = {flag.key for flag in INERT}
+_UNKNOWN_SHOWN = 20
+# A word that begins with one of these would pass for a value of the flag before it.
+_PASTED = frozenset("\N{EN DASH}\N{EM DASH}\N{NO-BREAK SPACE}")
 
 
 class Flags:
@@ -70,19 +74,39 @@ def naming(**flag_of_field: str) -> Iterator[None]:
 def _parse(words: Sequence[str]) -> Iterator[tuple[str, Any]]:
     runs: list[list[str]] = []
     for word in map(str, words):
+        if word[:1] in _PASTED or word.endswith("\r"):
+            raise InputError(
+                f"{word!r} has a character that a document or an editor put in; "
+                "write plain hyphens and spaces, and save the script with LF line ends"
+            )
         if re.match(r"--(?![-ME*|]*$)", word):  # A layer pattern may begin with two MLPs.
             runs.append(word.split("=", 1))
         elif runs:
             runs[-1].append(word)
         else:
             raise InputError(f"{word!r} is not a flag; give only the flags, without the script")
+    if strangers := list(dict.fromkeys(name for name, *_ in runs if name not in _BY_NAME)):
+        raise InputError(_rejection(strangers))
     for name, *values in runs:
-        if name in _BY_NAME:
-            yield _BY_NAME[name].key, _value(_BY_NAME[name], values)
-        elif reason := refusal(name):
-            raise InputError(f"{name} is refused: {reason}")
-        else:
-            raise InputError(f"unknown flag {name!r}; {suggestion(name, _BY_NAME)}")
+        yield _BY_NAME[name].key, _value(_BY_NAME[name], values)
+
+
+def _rejection(names: list[str]) -> str:
+    """Every flag that must go, so that a script is mended in one pass."""
+    by_reason: dict[str | None, list[str]] = {}
+    for name in names:
+        by_reason.setdefault(refusal(name), []).append(name)
+    unknown = by_reason.pop(None, [])
+    parts = [
+        f"{' '.join(group)} {'is' if len(group) == 1 else 'are'} refused: {reason}"
+        for reason, group in by_reason.items()
+    ]
+    for name in unknown[:_UNKNOWN_SHOWN]:
+        near = difflib.get_close_matches(name, _BY_NAME, n=1, cutoff=0.85)
+        parts.append(f"unknown flag {name!r}" + (f" (did you mean {near[0]!r}?)" if near else ""))
+    if unknown:
+        parts.append("docs/megatron-flags.md lists the known ones")
+    return "; ".join(parts)
 
 
 def _value(flag: Flag, words: list[str]) -> Any:

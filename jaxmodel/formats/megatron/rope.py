@@ -28,7 +28,12 @@ def rope_config(flags: Sequence[str], *, head_dim: int) -> RopeConfig | None:
 
 def position_type(flags: Flags) -> str:
     named = flags.position_embedding_type  # Read even so: scripts often give both.
-    return "rope" if flags.use_rotary_position_embeddings else named
+    kind = "rope" if flags.use_rotary_position_embeddings else named
+    require(
+        kind == "rope" or not flags.no_position_embedding,
+        "--no-position-embedding goes only with rope; use --position-embedding-type none",
+    )
+    return kind
 
 
 def read_rope(flags: Flags, head_dim: int) -> RopeConfig | None:

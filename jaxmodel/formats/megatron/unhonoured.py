@@ -31,9 +31,10 @@ INERT = (
         --no-bias-swiglu-fusion --no-bias-dropout-fusion --no-persist-layer-norm
         --overlap-grad-reduce --overlap-param-gather --use-cp-send-recv-overlap --tp-comm-overlap
         --use-ascend-coc --coc-fused-kernel --use-ascend-mc2 --use-mc2 --cross-entropy-loss-fusion
-        --moe-pad-expert-input-to-capacity""",
-        "--transformer-impl --attention-backend --shape-order --loss-compute-mode",
-        "--sparse-mode --loss-chunk-size --output-layer-slice-num",
+        --moe-pad-expert-input-to-capacity --moe-router-fusion --ddp-average-in-collective""",
+        """--transformer-impl --attention-backend --shape-order --loss-compute-mode
+        --cross-entropy-fusion-impl""",
+        "--sparse-mode --loss-chunk-size --output-layer-slice-num --ddp-bucket-size",
     ),
     *_inert(
         "`--recompute-granularity` covers every layer, and nothing is swapped to the host",
@@ -48,7 +49,8 @@ INERT = (
         "softmaxes, routing, norms, gradients and moments are always float32, with no loss scale",
         """--attention-softmax-in-fp32 --router-gating-in-fp32 --topk-softmax-in-fp32
         --moe-revert-type-after-topk --rmsnorm-weight-in-fp32 --o2-gradient --o2-optimizer
-        --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling""",
+        --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling
+        --grad-reduce-in-bf16""",
         "--moe-router-dtype",
         "--initial-loss-scale --loss-scale --min-loss-scale --loss-scale-window --hysteresis",
     ),
@@ -67,6 +69,7 @@ INERT = (
     ),
     *_inert(
         _PIPELINE,
+        "--no-overlap-p2p-communication",
         words="--num-layer-list --schedules-method",
         numbers="""--num-layers-per-virtual-pipeline-stage --decoder-first-pipeline-num-layers
         --decoder-last-pipeline-num-layers""",
@@ -76,23 +79,26 @@ INERT = (
         """--no-shared-storage --no-create-attention-mask-in-dataloader --no-mmap-bin-files
         --tokenizer-not-use-fast""",
         "--merge-file --tokenizer-padding-side",
-        "--num-workers",
+        "--num-workers --num-dataset-builder-threads",
     ),
     Flag("--test-data-path", "the test split is never evaluated", WORDS),
     *_inert(
         "checkpoints are asynchronous Orbax ones, and always hold the random state",
-        """--no-save-rng --async-save --use-dist-ckpt
+        """--no-save-rng --async-save --use-dist-ckpt --ckpt-fully-parallel-load
         --auto-detect-ckpt-format --exit-signal-handler""",
-        "--ckpt-format",
+        "--ckpt-format --dist-ckpt-strictness",
     ),
+    *_inert("the flags always give the schedule", "--override-opt_param-scheduler"),
     *_inert("the Hugging Face family follows from the model", words="--model-type-hf --hf-cfg-dir"),
     *_inert(
         _REPORTING,
         """--log-throughput --log-params-norm --log-num-zeros-in-grad --log-timers-to-tensorboard
-        --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard --moe-per-layer-logging""",
+        --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard --moe-per-layer-logging
+        --log-progress --log-world-size-to-tensorboard""",
         "--wandb-project --wandb-exp-name --wandb-save-dir",
         "--tensorboard-log-interval --tensorboard-queue-size --timing-log-level",
     ),
+    *_inert("it goes only with rotary positions, which add none", "--no-position-embedding"),
     *_inert("the loss is always a mean over the step's tokens", "--calculate-per-token-loss"),
     *_inert("a benchmark mode; real routing is used", "--fix-router"),
 )
@@ -131,6 +137,14 @@ _REFUSED = {
         --decoupled-*""",
     "instruction data and LoRA are not supported here; see jaxmodel train --init": """
         --is-instruction-dataset --stage --prompt-type --lora-*""",
+    "name the weights with --load, and the model with its flags": (
+        "--pretrained-checkpoint --use-checkpoint-args"
+    ),
+    "a run saves and stops on SIGTERM, which timeout(1) can send": (
+        "--exit-duration-in-mins --exit-interval"
+    ),
+    "leave out torchrun's options; for many hosts, add --distributed": """--nproc?per?node --nnodes
+        --node?rank --master?addr --master?port --rdzv* --standalone""",
     "there is no mock data; give --data-path": "--mock-data",
 }
 REFUSED = {pattern: reason for reason, patterns in _REFUSED.items() for pattern in patterns.split()}

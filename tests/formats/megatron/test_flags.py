@@ -56,6 +56,17 @@ def test_upstreams_defaults_give_gpt2():
     assert count_parameters(model_config(flags.split())) == 124_439_808
 
 
+def test_a_line_end_of_windows_never_joins_a_path():
+    with pytest.raises(InputError, match="LF line ends"):
+        model_config([*GPT.split(), "--save", "runs/a\r"])
+
+
+def test_rotary_flags_that_say_the_same_thing_go_together():
+    rope = GPT + "--position-embedding-type rope "
+    assert notices(rope + "--use-rotary-position-embeddings") == []
+    assert run(rope + "--no-position-embedding") == run(rope)
+
+
 def test_syntax():
     config = run(MOE + "--lr=1e-1 --min-lr .001 --seed 1 --seed 2 --moe-layer-freq -1")
     assert (config.optimizer.lr, config.optimizer.min_lr, config.train.seed) == (0.1, 0.001, 2)
@@ -68,6 +79,10 @@ def test_syntax():
     [
         (GPT + "--num-layer 2", "did you mean '--num-layers'"),
         (GPT + "--swig", "unknown flag '--swig'"),
+        (GPT + "--a --geglu --b --post-norm", "--geglu --post-norm are refused.*'--a'.*'--b'"),
+        ("--nproc_per_node 8 --node-rank 0 pretrain_gpt.py " + GPT, "--node-rank .* torchrun's"),
+        (GPT + "--data-path a \N{EM DASH}swiglu", "write plain hyphens"),
+        (GPT + "--no-position-embedding", "goes only with rope"),
         ("pretrain_gpt.py " + GPT, "pretrain_gpt.py"),
         (GPT + "--lr", "--lr needs"),
         (GPT + "--lr nan", "--lr needs"),
