@@ -81,6 +81,17 @@ def read_json(path: PathLike) -> dict[str, Any]:
     return parse_json(read_text(path), path)
 
 
+def require_version(source: object, found: object, newest: int) -> None:
+    """Refuse a stored format that this release cannot know."""
+    if type(found) is not int or found < 1:
+        raise InputError(f"{source} has no valid format version ({found!r}); repair or restore it")
+    if found > newest:
+        raise InputError(
+            f"{source} has format version {found}, and this jaxmodel reads up to {newest}; "
+            "upgrade jaxmodel"
+        )
+
+
 def write_json(path: Path, value: object) -> None:
     """Write indented JSON that every parser reads: no bare `Infinity` or `NaN`."""
     path.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")

@@ -7,21 +7,19 @@
 A bucket can neither append nor rename a folder, so nothing here does.
 """
 
-import contextlib
 import dataclasses
-import importlib.util
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from etils import epath
 
+from jaxmodel.checkpoint.storage import accessing, brief, storage_path, write_whole
 from jaxmodel.config import RunConfig
-from jaxmodel.config.training import require_version
 from jaxmodel.config.weights import weight_specs
-from jaxmodel.errors import InputError, missing_extra, notice
-from jaxmodel.files import PathLike, decode_text, is_remote, local_path, parse_json
+from jaxmodel.errors import InputError, notice
+from jaxmodel.files import PathLike, decode_text, is_remote, parse_json, require_version
 from jaxmodel.formats.stored import Assets, StoredModel
 
 RUN_VERSION = 1
@@ -41,49 +39,6 @@ class Record:
     config: RunConfig
     data: str
     stacks: Mapping[str, tuple[str, ...]]
-
-
-def storage_path(path: PathLike) -> epath.Path:
-    """An absolute local path, or a `gs://` one."""
-    if not os.fspath(path):
-        raise InputError("the folder's name is empty; name a folder")
-    if not is_remote(path):
-        return epath.Path(local_path(path).resolve())
-    scheme, _, rest = os.fspath(path).partition("://")
-    if scheme != "gs" or not rest.strip("/").partition("/")[2]:
-        raise InputError(f"{path} is neither a local folder nor like gs://bucket/folder")
-    if importlib.util.find_spec("gcsfs") is None:
-        raise missing_extra("gcsfs", "tpu", "a gs:// folder")
-    from fsspec import config
-
-    # Other hosts write here too, and a cached listing would hide their files.
-    config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    return epath.Path(path)
-
-
-def write_whole(path: epath.Path, data: bytes) -> None:
-    """Replace a file, so that a reader or a crash sees either the old or the new."""
-    if is_remote(path):
-        path.write_bytes(data)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.partial")
-    with open(scratch, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(scratch, path)
-
-
-@contextlib.contextmanager
-def accessing(path: object) -> Iterator[None]:
-    """Turn the storage's refusals into one line."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"cannot use {error.filename or path}: {error.strerror or error}"
-        ) from None
 
 
 class RunFolder:
@@ -218,14 +173,3 @@ def damaged(checkpoint: epath.Path, cause: object) -> InputError:
         f"cannot read the checkpoint {checkpoint} ({brief(cause)}); restore it, "
         "or move it away to use the one before"
     )
-
-
-def brief(error: object) -> str:
-    """A storage error without the pages of context that TensorStore appends."""
-    while isinstance(error, BaseException) and error.__cause__:
-        error = error.__cause__
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    text = str(error).partition("\n")[0]
-    _, found, reason = text.partition("[OS error ")
-    return reason.partition("]")[0] if found else text.partition(" [")[0][:200]

@@ -10,7 +10,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxmodel.checkpoint.runs import RunFolder, brief, damaged
+from jaxmodel.checkpoint.runs import RunFolder, damaged
+from jaxmodel.checkpoint.storage import brief
 
 
 class SaveError(OSError):

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 
 from etils import epath
 
-from jaxmodel.checkpoint.runs import RunFolder, accessing, write_whole
+from jaxmodel.checkpoint.runs import RunFolder
+from jaxmodel.checkpoint.storage import accessing, write_whole
 from jaxmodel.errors import InputError, notice
 from jaxmodel.files import is_remote
 

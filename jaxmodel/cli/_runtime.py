@@ -3,20 +3,18 @@
 JAX is imported inside the functions, so that `--help` stays quick.
 """
 
-import argparse
 import contextlib
-import dataclasses
 import functools
 import logging
 import os
-import re
 import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxmodel.cli._hosts import Hosts, connect
 from jaxmodel.config import RunConfig
-from jaxmodel.console import Parser, positive_int, say
+from jaxmodel.console import say
 from jaxmodel.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,50 +23,6 @@ if TYPE_CHECKING:
 MAX_SIMULATED_DEVICES = 256
 _CACHE_MIN_SECONDS = 0.3
 _GRACE_SECONDS = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class Hosts:
-    """How the processes of one run find each other. With no coordinator, JAX detects it."""
-
-    coordinator: str | None = None
-    count: int | None = None
-    index: int | None = None
-
-
-def add_host_arguments(parser: Parser) -> None:
-    """The flags that `hosts_from` reads."""
-    group = parser.add_argument_group("many hosts (run the same command on each)")
-    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
-    group.add_argument("--num-processes", type=positive_int, metavar="N", help="how many take part")
-    group.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
-    group.add_argument(
-        "--distributed",
-        action="store_true",
-        help="detect the three above on a TPU pod or under Slurm; may ask the cloud's metadata",
-    )
-
-
-def hosts_from(args: argparse.Namespace) -> Hosts | None:
-    """What the flags of `add_host_arguments` ask for; None for a single process."""
-    hosts = Hosts(args.coordinator, args.num_processes, args.process_id)
-    if hosts == Hosts():
-        return hosts if args.distributed else None
-    if args.distributed:
-        raise InputError(
-            "--distributed detects --coordinator, --num-processes and --process-id; "
-            "give either it or those three"
-        )
-    if None in dataclasses.astuple(hosts):
-        raise InputError("give --coordinator, --num-processes and --process-id together")
-    address = re.fullmatch(r"\S+:([0-9]{1,5})", args.coordinator)
-    if address is None or not 0 < int(address[1]) < 2**16:
-        raise InputError(f"--coordinator must be like 10.0.0.1:1234, not {args.coordinator!r}")
-    if not 0 <= args.process_id < args.num_processes:
-        raise InputError(
-            f"--process-id must be from 0 to {args.num_processes - 1}, not {args.process_id}"
-        )
-    return hosts
 
 
 def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
@@ -82,7 +36,7 @@ def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
     _keep_compilations()
     local = devices
     if hosts is not None:
-        _connect(hosts)
+        connect(hosts)
         # A detected cluster brings its own devices, and counting its processes would start JAX.
         local = -(-devices // hosts.count) if hosts.count else 0
     # Each simulated device has a thread, so a mesh meant for a pod is left to fail its own check.
@@ -145,28 +99,3 @@ def _keep_compilations() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", _CACHE_MIN_SECONDS)
-
-
-def _connect(hosts: Hosts) -> None:
-    import jax
-
-    # JAX's own service would swallow SIGTERM; the training loop answers it with a checkpoint.
-    jax.config.update("jax_enable_preemption_service", False)
-    if hosts.coordinator is None:
-        try:
-            jax.distributed.initialize()
-        except ValueError as error:
-            raise InputError(
-                f"--distributed found no TPU pod or Slurm job ({error}); "
-                "give --coordinator, --num-processes and --process-id"
-            ) from None
-        return
-    say(f"process {hosts.index} of {hosts.count}: meeting the others at {hosts.coordinator}")
-    loopback = hosts.coordinator.startswith(("localhost:", "127.", "[::1]:"))
-    jax.distributed.initialize(
-        hosts.coordinator,
-        hosts.count,
-        hosts.index,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=hosts.coordinator if loopback else None,
-    )

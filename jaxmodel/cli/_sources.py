@@ -1,32 +1,28 @@
 """The flags with which `convert` and `describe` open a model."""
 
 import argparse
-from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from jaxmodel.console import positive_int
-from jaxmodel.formats import folders
-from jaxmodel.formats.megatron import checkpoint as megatron
+from jaxmodel.formats.megatron.experts import Placement
+from jaxmodel.formats.megatron.model import Trainer
 
 
-def add_arguments(parser: argparse.ArgumentParser, *, writing: bool = True) -> None:
-    """The flags for reading a source and, with `writing`, for writing a Megatron checkpoint."""
-    parser.add_argument(
-        "--step", type=positive_int, metavar="N", help="of a run's checkpoint (the newest)"
-    )
-    parser.add_argument(
-        "--activation", metavar="NAME", help="of a BlackMamba checkpoint's MLPs (gelu)"
-    )
-    megatron.add_arguments(parser, writing=writing)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading").add_argument
+    add("--step", type=positive_int, metavar="N", help="of a run's checkpoint (the newest)")
+    add("--activation", metavar="NAME", help="of a BlackMamba checkpoint's MLPs (gelu)")
+    add = parser.add_argument_group("reading a Megatron checkpoint").add_argument
+    add("--megatron-flags", metavar="WORDS", help='the launch flags, as --megatron-flags="..."')
+    add("--trainer", choices=get_args(Trainer), help="who trained a Mamba stack")
+    add("--expert-placement", choices=get_args(Placement), help="what grouped expert shards hold")
 
 
-def given(args: argparse.Namespace, function: Callable[..., Any]) -> dict[str, Any]:
-    """The flags that were given for the function's keyword options."""
-    values = {name: getattr(args, name, None) for name in folders.option_names(function)}
-    return {name: value for name, value in values.items() if value is not None}
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these flags that were on the command line."""
+    return {name: value for name in names if (value := getattr(args, name)) not in (None, False)}
 
 
 def read_options(args: argparse.Namespace) -> dict[str, Any]:
     """The options of `open_source` that were given."""
-    own = {name: getattr(args, name) for name in ("step", "activation")}
-    return given(args, megatron.read) | {k: v for k, v in own.items() if v is not None}
+    return given(args, "step", "activation", "megatron_flags", "trainer", "expert_placement")

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from typing import Any
+from typing import Any, get_args
 
 from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.cli import _sources
@@ -12,8 +12,18 @@ from jaxmodel.errors import InputError
 from jaxmodel.files import local_path
 from jaxmodel.formats import folders
 from jaxmodel.formats.assets import with_tokenizer
-from jaxmodel.formats.megatron import checkpoint as megatron
+from jaxmodel.formats.megatron.experts import Form
+from jaxmodel.formats.megatron.model import Trainer
 from jaxmodel.formats.stored import StoredModel
+
+_WRITE_OPTIONS = {
+    "hf": ("family",),
+    "blackmamba": ("safetensors",),
+    "megatron": (
+        *("tp", "pp", "ep", "virtual_stages"),
+        *("expert_form", "tp_extend_ep", "for_trainer"),
+    ),
+}
 
 
 def main(words: list[str]) -> None:
@@ -61,15 +71,18 @@ def _parser() -> Parser:
         help="with --to blackmamba, in place of pytorch_model.bin",
     )
     _sources.add_arguments(parser)
+    add = parser.add_argument_group("writing a Megatron checkpoint").add_argument
+    for name, what in (("tp", "tensor"), ("pp", "pipeline"), ("ep", "expert")):
+        add(f"--{name}", type=positive_int, metavar="N", help=f"the {what}-parallel size (1)")
+    add("--virtual-stages", type=positive_int, metavar="N", help="model chunks in a stage (1)")
+    add("--expert-form", choices=get_args(Form), help="how a rank stores its experts")
+    add("--tp-extend-ep", action="store_true", help="whole experts over tp x ep")
+    add("--for-trainer", choices=get_args(Trainer), help="whose key names to use")
     return parser
 
 
 def _write_options(args: argparse.Namespace) -> dict[str, Any]:
-    by_format = {
-        "hf": {} if args.family is None else {"family": args.family},
-        "blackmamba": {"safetensors": True} if args.safetensors else {},
-        "megatron": _sources.given(args, megatron.write),
-    }
+    by_format = {format: _sources.given(args, *names) for format, names in _WRITE_OPTIONS.items()}
     for format, options in by_format.items():
         if options and format != args.to:
             raise InputError(f"--{next(iter(options)).replace('_', '-')} needs --to {format}")

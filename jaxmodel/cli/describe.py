@@ -39,7 +39,7 @@ def main(words: list[str]) -> None:
     add("--preset", metavar="NAME", help=f"describe a preset's model: {', '.join(PRESETS)}")
     add("--config", metavar="FILE.toml", help="describe the model of a TOML config")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    _sources.add_arguments(parser, writing=False)
+    _sources.add_arguments(parser)
     args = parser.parse_args(words)
     format, config = _open(args)
     facts = _facts(format, config)

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from jaxmodel.cli import _runtime
+from jaxmodel.cli._hosts import add_host_arguments, hosts_from
 from jaxmodel.cli._start import Start
 from jaxmodel.config import ModelConfig, RunConfig, count_parameters
 from jaxmodel.config._base import require
@@ -37,7 +38,7 @@ def _parser() -> Parser:
         metavar="N",
         help="the world size; by default all accelerators, or on a CPU the fewest that would do",
     )
-    _runtime.add_host_arguments(parser)
+    add_host_arguments(parser)
     return parser
 
 
@@ -74,7 +75,7 @@ def _describe(config: RunConfig) -> dict[str, Any]:
 
 def main(words: list[str]) -> int:
     args, words = _parser().parse_known_args(words)
-    hosts = _runtime.hosts_from(args)
+    hosts = hosts_from(args)
     flags = Flags(words)
     start, export = Start.read(flags), flags.enable_mg2hf_convert
     require(

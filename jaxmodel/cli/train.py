@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.cli import _runtime
+from jaxmodel.cli._hosts import add_host_arguments, hosts_from
 from jaxmodel.config import MeshConfig, ModelConfig, OptimizerConfig, RunConfig, TrainConfig, preset
 from jaxmodel.config.presets import PRESETS
 from jaxmodel.config.training import Remat
@@ -82,7 +83,7 @@ def _parser() -> Parser:
     watch.add_argument("--log-every", type=positive_int, metavar="N", help="steps between lines")
     watch.add_argument("--tensorboard", metavar="DIR", help="for events, not OUT/tensorboard")
     watch.add_argument("--profile", type=_window, metavar="FIRST:LAST", help="trace these steps")
-    _runtime.add_host_arguments(parser)
+    add_host_arguments(parser)
     return parser
 
 
@@ -122,7 +123,7 @@ def _with_flags(config: RunConfig, args: argparse.Namespace) -> RunConfig:
 
 def main(words: list[str]) -> int:
     args = _parser().parse_args(words)
-    hosts = _runtime.hosts_from(args)
+    hosts = hosts_from(args)
     init = args.init
     if args.preset is not None:
         config = preset(args.preset)

@@ -9,11 +9,10 @@ from jaxmodel.config.mesh import MeshConfig
 from jaxmodel.config.model import ModelConfig
 from jaxmodel.config.patterns import SYMBOLS
 from jaxmodel.errors import InputError, notice
-from jaxmodel.files import PathLike, read_text
+from jaxmodel.files import PathLike, read_text, require_version
 
 CONFIG_VERSION = 1
 
-DType = Literal["float32", "bfloat16", "float16"]
 Remat = Literal["none", "selective", "full"]
 
 
@@ -136,14 +135,3 @@ def _line_of(error: Exception, text: str) -> str:
     place = re.search(r"\(at line ([0-9]+)", str(error))
     line = place and text.split("\n")[int(place[1]) - 1]
     return f": {line[:80]!r}" if line else ""
-
-
-def require_version(source: object, found: object, newest: int) -> None:
-    """Refuse a stored format that this release cannot know."""
-    if type(found) is not int or found < 1:
-        raise InputError(f"{source} has no valid format version ({found!r}); repair or restore it")
-    require(
-        found <= newest,
-        f"{source} has format version {found}, and this jaxmodel reads up to {newest}; "
-        "upgrade jaxmodel",
-    )

@@ -98,7 +98,9 @@ def find_files(paths: Sequence[str]) -> list[Path]:
         elif _is_text(path):
             files.append(path)
         else:
-            raise InputError(f"{name} is not text; name text or JSON Lines, plain or gzipped")
+            raise InputError(
+                f"{name} is not text: it has zero bytes in it; name text or JSON Lines"
+            )
     return files
 
 
@@ -150,18 +152,23 @@ def _messages(value: object, where: str) -> list[dict[str, Any]]:
             isinstance(message.get(key), str) for key in ("role", "content")
         ):
             raise InputError(f'{where}: message {number} needs a "role" and a "content", as text')
-        # A template would write such a role as it is, or drop the turn, and no loss would cover it.
-        role = message["role"].strip().lower()
-        if role in _ROLES and role != message["role"]:
-            raise InputError(
-                f"{where}: message {number} has the role {message['role']!r}; write {role!r}"
-            )
+        role = message["role"]
+        if role not in _ROLES:
+            if (meant := role.strip().lower()) in _ROLES:
+                raise InputError(
+                    f"{where}: message {number} has the role {role!r}; write {meant!r}"
+                )
+            notice(f"a chat has the unknown role {role!r}; only 'assistant' turns are learnt")
+        if message.get("weight", 1) != 1:
+            notice('the "weight" of a message has no effect; every assistant turn is learnt')
     if not any(message["role"] == "assistant" for message in value):
         raise InputError(f'{where}: no message has the role "assistant", so nothing can be learnt')
     return value
 
 
 def _json_document(line: str, where: str, key: str) -> Document:
+    if line.startswith("["):
+        raise InputError(f"{where}: a JSON array; jq -c '.[]' writes one object on each line")
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxmodel.config.training import require_version
 from jaxmodel.data.corpus import Corpus
 from jaxmodel.errors import InputError
+from jaxmodel.files import require_version
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1

@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxmodel.config.training import require_version
 from jaxmodel.errors import InputError
-from jaxmodel.files import decode_text, parse_json
+from jaxmodel.files import decode_text, parse_json, require_version
 from jaxmodel.formats.stored import Assets
 
 ORIGIN = "origin.json"

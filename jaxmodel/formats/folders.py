@@ -179,16 +179,11 @@ def _read_config(module: ModuleType, folder: Path) -> tuple[dict[str, Any], Mode
 
 def _call(function: Callable[..., Any], format: str, options: Mapping[str, Any], *args: Any) -> Any:
     """Call a format's `read` or `write`, refusing an option that it does not take."""
-    known = option_names(function)
+    parameters = inspect.signature(function).parameters.values()
+    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
     for name in options:
         if name not in known:
             fix = suggestion(name, known) if known else "leave it out"
             verb = "reading" if function.__name__ == "read" else "writing"
             raise InputError(f"{verb} the {format} format takes no option {name!r}; {fix}")
     return function(*args, **options)
-
-
-def option_names(function: Callable[..., Any]) -> list[str]:
-    """The options of a format's `read` or `write`: its keyword-only parameters."""
-    parameters = inspect.signature(function).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]

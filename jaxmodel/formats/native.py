@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxmodel.config import ModelConfig
-from jaxmodel.config.training import require_version
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.errors import InputError, notice
-from jaxmodel.files import write_json
+from jaxmodel.files import require_version, write_json
 from jaxmodel.formats.assets import read_assets, write_assets
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.formats.tensors import Shape, Tensors, open_tensors, write_tensors

@@ -3,7 +3,6 @@
 from jaxmodel.train.errors import TrainingError
 from jaxmodel.train.feed import host_rows, shard_batch
 from jaxmodel.train.launch import run
-from jaxmodel.train.optimizer import learning_rate
 from jaxmodel.train.state import TrainState, abstract_state, init_state
 from jaxmodel.train.step import abstract_batch, make_eval_step, make_train_step
 
@@ -14,7 +13,6 @@ __all__ = [
     "abstract_state",
     "host_rows",
     "init_state",
-    "learning_rate",
     "make_eval_step",
     "make_train_step",
     "run",

@@ -14,7 +14,7 @@ from typing import Any
 
 from etils import epath
 
-from jaxmodel.checkpoint.runs import write_whole
+from jaxmodel.checkpoint.storage import write_whole
 from jaxmodel.errors import notice
 from jaxmodel.files import is_remote
 from jaxmodel.train import plots

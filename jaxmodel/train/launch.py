@@ -9,8 +9,9 @@ from etils import epath
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxmodel.checkpoint.runs import RunFolder, storage_path
+from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.checkpoint.sources import open_source
+from jaxmodel.checkpoint.storage import storage_path
 from jaxmodel.config import RunConfig, count_parameters
 from jaxmodel.config._base import require
 from jaxmodel.data import Data, load_data

@@ -6,9 +6,10 @@ from typing import Any
 
 from etils import epath
 
-from jaxmodel.checkpoint.runs import Record, RunFolder, accessing
+from jaxmodel.checkpoint.runs import Record, RunFolder
 from jaxmodel.checkpoint.runs_arrays import Saver
 from jaxmodel.checkpoint.runs_lock import exclusive
+from jaxmodel.checkpoint.storage import accessing
 from jaxmodel.config._base import require
 from jaxmodel.errors import notice
 from jaxmodel.formats.stored import Assets

@@ -8,8 +8,9 @@ import jax
 import optax
 from jax.sharding import Mesh, SingleDeviceSharding
 
-from jaxmodel.checkpoint.runs import Record, RunFolder, accessing
+from jaxmodel.checkpoint.runs import Record, RunFolder
 from jaxmodel.checkpoint.runs_arrays import restore, saved_parts
+from jaxmodel.checkpoint.storage import accessing
 from jaxmodel.config import RunConfig
 from jaxmodel.errors import InputError, notice
 from jaxmodel.formats.megatron.writer import TRACKER

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from jaxmodel import InputError, ModelConfig, formats
+from jaxmodel import InputError, ModelConfig, Notice, formats, memory
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats import tensors
 from jaxmodel.formats.folders import cast, open_config
@@ -87,6 +87,20 @@ def test_a_weight_too_large_for_float16_is_named(tmp_path):
     huge = dataclasses.replace(STORED, read=lambda name: STORED.read(name) * 1e6)
     with pytest.raises(InputError, match="embedding has values too large for float16"):
         formats.write_model(cast(huge, "float16"), tmp_path)
+
+
+def test_a_key_outside_the_model_is_pointed_out(folder):
+    edit(folder / "config.json", lambda data: data.update(hidden_size=4))
+    with pytest.warns(Notice, match="no effect: hidden_size"):
+        assert_holds(folder)
+
+
+def test_a_containers_limit_bounds_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory.host_memory() > 1000
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert memory.host_memory() == 1000
 
 
 def test_shards(sharded):

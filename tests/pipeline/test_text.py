@@ -46,17 +46,18 @@ def test_every_way_of_saving_reads_the_same(tmp_path, saved):
     [
         (b'{"text": "caf\xe9"}', "not valid UTF-8"),
         (b'{"text": "a"', "not JSON"),
-        (b'["text"]', "not a JSON object"),
+        (b'"text"', "not a JSON object"),
+        (b"[", "a JSON array"),
         (b'{"body": "a"}', r"has neither .*\['body'\]"),
         (b'{"text": 3}', '"text" must be a string, not 3'),
         (b'{"text": "\\ud83d"}', "holds half of a surrogate"),
         (b'{"messages": [{"role": "user"}]}', "message 1 needs"),
         (b'{"messages": [{"role": "User", "content": "a"}]}', "message 1 has the role 'User'"),
-        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "no message has the role"),
+        (b'{"messages": [{"role": "user", "content": "a"}]}', "no message has the role"),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "a chat cannot join"),
-        (b"[" * 100_000, "not JSON"),
+        (b'{"a":' * 100_000, "not JSON"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
     (tmp_path / "a.jsonl").write_bytes(b'{"text": "fine"}\r\n\r\n' * 600 + line)
@@ -107,13 +108,19 @@ def test_a_file_named_like_a_weight_is_not_guessed(tmp_path, monkeypatch):
 def test_what_is_read_in_an_unexpected_way_is_pointed_out(tmp_path):
     with pytest.warns(Notice, match="looks like JSON Lines"):
         contents(write_lines(tmp_path / "a.txt", [{"id": 1, "text": "a"}]))
-    chat = {"messages": [{"role": "assistant", "content": "a"}], "tools": [{}]}
-    with pytest.warns(Notice, match='"tools" of a chat'):
-        contents(write_lines(tmp_path / "a.jsonl", [chat]))
+    answer = {"role": "assistant", "content": "a"}
+    for message, chat in {
+        '"tools" of a chat': {"messages": [answer], "tools": [{}]},
+        '"weight" of a message': {"messages": [answer | {"weight": 0}]},
+        "unknown role 'gpt'": {"messages": [answer, answer | {"role": "gpt"}]},
+    }.items():
+        with pytest.warns(Notice, match=message):
+            contents(write_lines(tmp_path / "a.jsonl", [chat]))
     with pytest.warns(Notice, match="bytes, which use 257 of the model's 50000"):
         load(write_lines(tmp_path / "b.jsonl", [{"text": "a"}]), vocab_size=50000)
 
 
+@pytest.mark.filterwarnings("ignore::jaxmodel.errors.Notice")
 @settings(max_examples=200)
 @given(
     pieces=st.lists(

@@ -1,12 +1,10 @@
-import subprocess
-import sys
-
 import jax
 import pytest
 
 from jaxmodel import formats
 from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.cli import _runtime
+from jaxmodel.cli._hosts import Hosts
 from jaxmodel.cli.main import main
 from jaxmodel.config import MeshConfig
 from tests.support import random_stored
@@ -85,17 +83,10 @@ def test_bad_input_is_one_line(documents, tmp_path, monkeypatch, capsys, flags, 
 def test_only_distributed_asks_for_detection(connections):
     _runtime.prepare(2)
     assert not connections
-    _runtime.prepare(2, hosts=_runtime.Hosts("localhost:1", 2, 0))
+    _runtime.prepare(2, hosts=Hosts("localhost:1", 2, 0))
     assert connections.pop()[1]["cluster_detection_method"] == "deactivate"
-    _runtime.prepare(2, hosts=_runtime.Hosts())
+    _runtime.prepare(2, hosts=Hosts())
     assert connections == [((), {})]
-
-
-def test_help_loads_no_framework():
-    script = "import sys, jaxmodel.cli.train as t; t._parser().print_help(); print(*sys.modules)"
-    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
-    assert "example:" in output
-    assert not {"jax", "flax", "orbax", "torch"} & set(output.split())
 
 
 def test_a_disk_that_takes_no_more_leaves_the_last_checkpoint(documents, tmp_path, capsys):

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxmodel import make_mesh
-from jaxmodel.train import abstract_state, learning_rate
+from jaxmodel.train import abstract_state
+from jaxmodel.train.optimizer import learning_rate
 from jaxmodel.train.state import arrays_of
 from tests.train.support import HYBRID, run_config
 

@@ -1,6 +1,5 @@
 """Megatron and MindSpeed checkpoints: `torch` and `torch_dist` are read, and `torch` is written."""
 
-import argparse
 import dataclasses
 import functools
 import re
@@ -13,7 +12,6 @@ import numpy as np
 
 from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.config._base import require
-from jaxmodel.console import positive_int
 from jaxmodel.errors import InputError, notice, suggestion
 from jaxmodel.files import read_text
 from jaxmodel.formats.assets import read_assets
@@ -123,26 +121,11 @@ def write(
     write_ranks(stored, folder, layout)
 
 
-def add_arguments(parser: argparse.ArgumentParser, *, writing: bool = True) -> None:
-    """A command-line flag for each option of `read` and `write`. Those not given are None."""
-    add = parser.add_argument_group("reading a Megatron checkpoint").add_argument
-    add("--megatron-flags", metavar="WORDS", help='the launch flags, as --megatron-flags="..."')
-    add("--trainer", choices=get_args(Trainer), help="who trained a Mamba stack")
-    add("--expert-placement", choices=get_args(Placement), help="what grouped expert shards hold")
-    if not writing:
-        return
-    add = parser.add_argument_group("writing a Megatron checkpoint").add_argument
-    for name, what in (("tp", "tensor"), ("pp", "pipeline"), ("ep", "expert")):
-        add(f"--{name}", type=positive_int, metavar="N", help=f"the {what}-parallel size (1)")
-    add("--virtual-stages", type=positive_int, metavar="N", help="model chunks in a stage (1)")
-    add("--expert-form", choices=get_args(Form), help="how a rank stores its experts")
-    add("--tp-extend-ep", action="store_true", default=None, help="whole experts over tp x ep")
-    add("--for-trainer", choices=get_args(Trainer), help="whose key names to use")
-
-
 def _words(flags: str | Sequence[str]) -> list[str]:
+    if not isinstance(flags, str):
+        return list(flags)
     try:
-        return shlex.split(flags.replace("\\\n", " ")) if isinstance(flags, str) else list(flags)
+        return shlex.split(re.sub(r"\\[\r\n]", " ", flags))
     except ValueError as error:
         raise InputError(f"cannot split --megatron-flags into words: {error}") from None
 

@@ -230,7 +230,7 @@ def test_a_folded_pipeline_with_a_no_op_layer(tmp_path):
     shifted = {key.replace("layers.0.", "layers.1."): value for key, value in first.items()}
     edit(tmp_path / "m", lambda saved: saved.update(model1=last), "00_000")
     edit(tmp_path / "m", lambda saved: saved.update(model1=shifted), "00_001")
-    flags = "--num-layers 5 --noop-layers 2"
+    flags = "--num-layers 5 \\\r\n    --noop-layers 2"  # as pasted from a script saved on Windows
     assert_same_weights(open_model(tmp_path / "m", megatron_flags=flags), stored)
 
 

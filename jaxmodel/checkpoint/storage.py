@@ -1,0 +1,65 @@
+"""Paths on a disk or in a bucket: naming them, writing them whole, and their errors."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+
+from etils import epath
+
+from jaxmodel.errors import InputError, missing_extra
+from jaxmodel.files import PathLike, is_remote, local_path
+
+
+def storage_path(path: PathLike) -> epath.Path:
+    """An absolute local path, or a `gs://` one."""
+    if not os.fspath(path):
+        raise InputError("the folder's name is empty; name a folder")
+    if not is_remote(path):
+        return epath.Path(local_path(path).resolve())
+    scheme, _, rest = os.fspath(path).partition("://")
+    if scheme != "gs" or not rest.strip("/").partition("/")[2]:
+        raise InputError(f"{path} is neither a local folder nor like gs://bucket/folder")
+    if importlib.util.find_spec("gcsfs") is None:
+        raise missing_extra("gcsfs", "tpu", "a gs:// folder")
+    from fsspec import config
+
+    # Other hosts write here too, and a cached listing would hide their files.
+    config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return epath.Path(path)
+
+
+def write_whole(path: epath.Path, data: bytes) -> None:
+    """Replace a file, so that a reader or a crash sees either the old or the new."""
+    if is_remote(path):
+        path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.partial")
+    with open(scratch, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(scratch, path)
+
+
+@contextlib.contextmanager
+def accessing(path: object) -> Iterator[None]:
+    """Turn the storage's refusals into one line."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot use {error.filename or path}: {error.strerror or error}"
+        ) from None
+
+
+def brief(error: object) -> str:
+    """A storage error without the pages of context that TensorStore appends."""
+    while isinstance(error, BaseException) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    text = str(error).partition("\n")[0]
+    _, found, reason = text.partition("[OS error ")
+    return reason.partition("]")[0] if found else text.partition(" [")[0][:200]
