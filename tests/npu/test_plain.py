@@ -165,15 +165,17 @@ def test_strong_decay_has_finite_gradients():
 @given(seeds, st.integers(1, 9), st.integers(1, 5))
 def test_conv_skips_padding_and_restarts_documents(seed, length, taps):
     torch.manual_seed(seed)
-    mask, opens, ids = random_layout(length)
-    mask[0, 0] = True
+    lengths = torch.tensor([length, seed % (length + 1)])
+    mask = torch.arange(length) < lengths[:, None]
+    opens = (torch.rand(2, length) < 0.25) & mask & (mask.cumsum(1) > 1)
+    ids = opens.cumsum(1)
     x, weight, bias, state = inputs = leaves((2, length, 3), (taps, 3), (3,), (2, taps - 1, 3))
 
     def advance(row, t, past):
         window = torch.cat([past, x[row, t, None]])
         return F.silu((window * weight).sum(0) + bias), window[1:]
 
-    y, final = ops.causal_conv(x, weight, bias, state=state, mask=mask, segment_ids=ids)
+    y, final = ops.causal_conv(x, weight, bias, state=state, lengths=lengths, segment_ids=ids)
     got = torch.cat([y[mask].flatten(), final.flatten()])
     assert_same_function(got, token_by_token(advance, state, mask, opens), inputs)
 

@@ -38,7 +38,7 @@ class _Mixer(Branch[SomeMixer]):
             self._conv.weight(),
             self._conv.bias() if self._conv.bias else None,
             state=state["conv"] if state else None,
-            mask=call.mask,
+            lengths=call.lengths,
             segment_ids=call.segment_ids,
         )
         if state is not None:

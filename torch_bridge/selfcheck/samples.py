@@ -121,10 +121,12 @@ def _experts(noise: _Noise) -> Iterator[Sample]:
 def _mixers(noise: _Noise) -> Iterator[Sample]:
     length, size = 300, 16
     slot = torch.arange(length)
-    layout = {"mask": torch.stack([slot >= 0, slot >= 70]), "segment_ids": slot.repeat(2, 1) // 130}
+    lengths = torch.tensor([[length], [230]])
+    documents = {"segment_ids": slot.minimum(lengths - 1) // 130}
+    layout = documents | {"mask": slot < lengths}
     label = "padding and documents"
     conv = (noise(2, length, _WIDTH), noise(4, _WIDTH), noise(_WIDTH))
-    yield Sample("causal_conv", label, conv, layout)
+    yield Sample("causal_conv", label, conv, documents | {"lengths": lengths[:, 0]})
     for name, lanes, rates, groups in (
         ("mamba2", (_HEADS, 32), (_HEADS,), (2,)),
         ("mamba1", (96,), (96, size), ()),
