@@ -60,7 +60,10 @@ def record(
 
 def require_bridge_for_gradients(against: str, *, grads: bool) -> None:
     if grads and against != "torch":
-        raise InputError("gradients are compared with the bridge only; drop --grads or --against")
+        raise InputError(
+            "gradients are compared with the bridge only; "
+            "drop --against, or run or record without --grads"
+        )
 
 
 def _require_options(against: str, device: str, tolerance: float | None, grads: bool) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxmodel.console import Parser, positive_int, run_command, say
 from jaxmodel.errors import InputError
+from jaxmodel.files import local_path
 from jaxmodel.prompts import checked_text
 
 if TYPE_CHECKING:
@@ -118,6 +119,7 @@ def _jax_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _record(args: argparse.Namespace) -> None:
+    from jaxmodel.formats.folders import is_run
     from parity import api, output, recording
 
     output.require_writable(args.record, recording.MARK)
@@ -126,7 +128,8 @@ def _record(args: argparse.Namespace) -> None:
         api.require_bridge_for_gradients(args.against, grads=bool(args.grads))
         options.setdefault("rope_length", options["tokens"].shape[1])
     api.record(args.model, **options).save(args.record)
-    say(f"wrote {args.record}; copy it and the model to the other machine, and use --replay there")
+    model = "what jaxmodel convert makes of the run" if is_run(args.model) else "the model"
+    say(f"wrote {args.record}; copy it and {model} to the other machine, and use --replay there")
 
 
 def _report(args: argparse.Namespace) -> "Report":
@@ -146,6 +149,8 @@ def _run(words: Sequence[str] | None) -> int:
     args = _parser().parse_intermixed_args(words)
     if args.seed is not None and args.seed < 0:
         raise InputError(f"--seed must be 0 or more, not {args.seed}")
+    if args.other is not None and local_path(args.other).is_file():
+        raise InputError(f"{args.other} is a file; name a model folder, or give it to --replay")
     if args.prompt is not None:
         _refuse(args, _RANDOM_INPUT, "--prompt; drop one of them")
     if args.record is not None:

@@ -11,7 +11,7 @@ from jaxmodel.formats.stored import StoredModel
 from parity import metrics
 from parity.differences import setting_differences, weight_differences
 from parity.recording import Recording
-from parity.report import Point, Report, Routing, Weight, depth_order
+from parity.report import ALONE, Point, Report, Routing, Weight, depth_order
 from parity.taps import Candidate, Trace, routers, tap_points
 
 # A gradient that is zero in exact arithmetic, such as a key bias's, is pure rounding. So none
@@ -131,7 +131,7 @@ def judge(
     )
     if limited and candidate.name == "transformers" and any(p.fails("cached") for p in points):
         notes.append("transformers 5.27 applies dt_limit in its scan, but not when it decodes.")
-    return Report(
+    report = Report(
         reference=recording.description,
         candidate=candidate.describe(),
         shape=tokens.shape,
@@ -143,3 +143,8 @@ def judge(
         gradients=_gradients(config, gradients, recording.gradients, tolerance, judged=same_routes),
         notes=notes,
     )
+    fault = report.first_fault
+    if dtype != "float32" and fault and fault.check not in (*ALONE, "experts", "weights"):
+        note = f"No layer fails alone, and rounding to {dtype} may add up to this; try float32."
+        return dataclasses.replace(report, notes=[*notes, note])
+    return report

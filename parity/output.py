@@ -5,15 +5,17 @@ import os
 import uuid
 
 from jaxmodel.errors import InputError
-from jaxmodel.files import PathLike, local_path
+from jaxmodel.files import PathLike, is_remote, local_path
 
 
 def require_writable(path: PathLike, mark: bytes) -> None:
     """Refuse a path that cannot be written, or a file that lacks `mark` near its start."""
+    if not os.fspath(path) or is_remote(path):
+        raise InputError(f"name a file on a local or mounted disk, not {os.fspath(path)!r}")
     target = local_path(path)
     try:
         if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-            raise InputError(f"cannot write {path}: {target.parent} is no folder that is writable")
+            raise InputError(f"cannot write {path}: name a writable folder that exists")
         if not target.exists():
             return
         if target.is_file():

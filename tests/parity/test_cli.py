@@ -55,6 +55,16 @@ def test_a_corrupted_weight_in_every_kind_of_output(tmp_path, capsys, damage):
     assert [dot["cx"] for dot in alone if dot.get("class") == "over"] == [band]
 
 
+def test_only_an_inherited_failure_in_16_bits_points_to_float32():
+    def blames_rounding(candidate):
+        report = parity.replay(recording(grads=True), candidate, dtype="bfloat16", tolerance=0.03)
+        assert not report.passed
+        return any("may add up" in note for note in report.notes)
+
+    assert blames_rounding(model())
+    assert not blames_rounding(with_weights(model(), {"layers.1.attention.k_proj": nudged}))
+
+
 def test_a_recordings_text_stays_text():
     odd = dataclasses.replace(recording(), description="<script>alert(1)</script>")
     assert "<script>" not in parity.replay(odd, model()).to_html()
@@ -70,6 +80,8 @@ def test_a_recordings_text_stays_text():
         ([MODEL, "--replay", RECORDING, "--record", "r"], "not allowed"),
         ([MODEL, "--record", "r", "--html", "page"], "--html has no effect"),
         ([MODEL, "--record", "missing/r"], "cannot write"),
+        ([MODEL, "--record", "gs://bucket/r"], "local or mounted disk"),
+        ([MODEL, RECORDING], "give it to --replay"),
         ([MODEL, "--html", "mine.txt"], "exists"),
         ([MODEL, "--html", "."], "exists"),
         ([MODEL, "--mesh", "ep=3"], "does not divide"),
