@@ -7,13 +7,14 @@ import functools
 import gc
 from collections.abc import Iterator
 
+import numpy as np
 import transformers
 
 import jaxmodel
 import torch_bridge
-from benchmarks.decoding import load_peer
-from benchmarks.harness import Row, compare
-from jaxmodel.config import count_parameters
+from benchmarks.decoding import EXPERT_KERNELS, load_peer
+from benchmarks.harness import Row, Work, compare, interleaved
+from jaxmodel.config import MoEConfig, count_parameters
 from torch_bridge.device import choose_device
 
 MODELS = {
@@ -21,6 +22,7 @@ MODELS = {
     "Granite 1B MoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 PROMPT, NEW = "Once upon", 24
+TARGET, ENOUGH_BANDWIDTH = 1.2, 0.8
 
 
 def rows() -> Iterator[Row]:
@@ -31,17 +33,30 @@ def rows() -> Iterator[Row]:
 
 
 def _rows(title: str, source: str) -> Iterator[Row]:
-    tokens = transformers.AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="np")
-    peer = functools.partial(load_peer(source, choose_device().device), tokens.input_ids, NEW)
+    stored = jaxmodel.formats.open_model(source)
+    tokens = np.array([jaxmodel.formats.Tokenizer(stored.assets).encode(PROMPT)])
+    peer = _best_peer(source, tokens, has_experts=any(stored.config.branches(MoEConfig)))
     for name, load in (("JAX", jaxmodel.load), ("bridge", torch_bridge.load)):
-        model = load(source)
-        yield compare(
+        gc.collect()
+        row = compare(
             f"{title}, {name} decoding, batch 1",
-            functools.partial(model.generate, tokens.input_ids, max_new_tokens=NEW),
-            {"transformers": peer},
-            target=1.2,
-            bytes_moved=4 * NEW * count_parameters(model.config, active=True),
+            functools.partial(load(source).generate, tokens, max_new_tokens=NEW),
+            peer,
+            target=TARGET,
+            bytes_moved=4 * NEW * count_parameters(stored.config, active=True),
             tolerance=0,
         )
-        del model
-        gc.collect()
+        row.target += f", or {ENOUGH_BANDWIDTH:.0%} of the limit"
+        row.met = row.met or (row.share_of_limit or 0) >= ENOUGH_BANDWIDTH
+        yield row
+
+
+def _best_peer(source: str, tokens: np.ndarray, *, has_experts: bool) -> dict[str, Work]:
+    """Chosen before our model loads, so that at most two copies of the weights are in memory."""
+    peers = {}
+    for kernel in EXPERT_KERNELS if has_experts else EXPERT_KERNELS[:1]:
+        name = f"transformers ({kernel} experts)" if has_experts else "transformers"
+        peers[name] = load_peer(source, choose_device().device, experts_implementation=kernel)
+    trials = interleaved(*(functools.partial(peer, tokens, NEW // 4) for peer in peers.values()))
+    _, best = min(zip(map(min, trials), peers, strict=True))
+    return {best: functools.partial(peers[best], tokens, NEW)}
