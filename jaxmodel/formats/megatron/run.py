@@ -62,7 +62,7 @@ def _train(flags: Flags, model: ModelConfig, replicas: int) -> TrainConfig:
     require(
         not spare,
         f"--global-batch-size ({batch}) must be a multiple of --micro-batch-size ({micro}) "
-        f"times the data-parallel size ({replicas})",
+        f"times the data-parallel size ({replicas}); change them, or use fewer devices",
     )
     require(not (flags.fp16 and flags.bf16), "give --bf16 or --fp16, not both")
     if flags.fp16:
