@@ -21,7 +21,7 @@ def assert_rounded(got, want):
 @every_type
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 9, 5), (3, 5, 9), (1, 300, 222), (3, 300, 221), (40, 300, 222), (5, 4100, 600)],
+    [(1, 9, 5), (3, 5, 9), (1, 300, 222), (3, 300, 221), (40, 300, 222), (5, 4100, 601)],
 )
 def test_any_order_and_blocking_gives_the_rounded_product(dtype, rows, inputs, outputs):
     x = torch.randn(1, rows, 2 * inputs).to(dtype)[..., inputs:]

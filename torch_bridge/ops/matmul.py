@@ -16,6 +16,7 @@ _HAS_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _WIDENED_AT_ONCE = 2**20
 _FEW_ROWS = 32
 _LEAST_BANDED = 2**16  # A smaller matrix is read in the time that a second thread takes to start.
+_LEAST_TRIMMED = 2**21  # From here, as for a vocabulary of 50257, equal bands repay a second call.
 
 
 def arranged(
@@ -40,6 +41,9 @@ def matmul(
         return torch.cat([matmul(wide, block.float()).to(x.dtype) for block in blocks], -1)
     if rows > _FEW_ROWS or inputs * outputs < _LEAST_BANDED:
         return x @ weight
+    odd = outputs % torch.get_num_threads()
+    if 0 < odd < outputs and inputs * outputs >= _LEAST_TRIMMED:
+        return torch.cat([matmul(x, weight[:, :-odd]), x @ weight[:, -odd:]], -1)
     product = torch.bmm(*_banded(x.reshape(rows, inputs), weight))
     if rows > 1:
         product = product.permute(2, 0, 1).contiguous()
