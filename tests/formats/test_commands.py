@@ -11,6 +11,7 @@ from jaxmodel import formats, load
 from jaxmodel.cli.main import main
 from jaxmodel.config import preset
 from jaxmodel.config.weights import weight_specs
+from jaxmodel.console import run_command
 from jaxmodel.model.weights import to_stored
 from tests.formats.families import build
 from tests.support import UPSTREAM, random_stored
@@ -93,6 +94,11 @@ def test_bad_input_is_one_line_and_leaves_nothing(run, tmp_path, words, message)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
     assert [path.name for path in tmp_path.iterdir()] == ["tiny"]
+
+
+def test_a_file_that_the_system_refuses_is_one_line(tmp_path, capsys):
+    assert run_command("jaxmodel", (tmp_path / "a" / "b").mkdir) == 2
+    assert f"error: cannot use {tmp_path}/a/b: No such file" in capsys.readouterr().err
 
 
 def test_describe_counts_as_transformers_does(run):
