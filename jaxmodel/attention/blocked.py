@@ -1,20 +1,19 @@
 """Attention in plain XLA, a block of queries at a time, so that memory is linear in the length."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmodel.layers.linear import einsum
+from jaxmodel.layers.linear import einsum, inner, matmul
 
 _BLOCK = 128
 # A band of blocks reads only the keys up to its own end. More bands skip more of the masked
 # half, and take longer to compile.
 _BANDS = 4
-# Up to this many keys, keeping the weights for the backward pass beats recomputing them.
-_KEPT = 512
 _HIDDEN = -1e30
 
 
@@ -56,10 +55,11 @@ def blocked_attention(
         keys, values = k[:, :, :reach], v[:, :, :reach]
 
         def attend(block: tuple[Array, Array]) -> Array:
-            return _attend(*block, keys, values, ids, earlier, dropout)
+            if dropout or earlier:
+                general = functools.partial(_attend, earlier=earlier, dropout=dropout)
+                return jax.checkpoint(general)(*block, keys, values, ids)[0]
+            return _attend_plainly(*block, keys, values, ids)
 
-        if k.shape[2] > _KEPT:
-            attend = jax.checkpoint(attend)
         if last - first == 1:
             return attend((blocks[first], starts[first]))[None]
         return jax.lax.map(attend, (blocks[first:last], starts[first:last]))
@@ -76,16 +76,12 @@ def _attend(
     segment_ids: Array | None,
     earlier: Earlier | None,
     dropout: Callable[[Array, Array], Array] | None,
-) -> Array:
+) -> tuple[Array, Array]:
+    """A block's output, and the logarithm of each query's softmax denominator."""
     rows = start + jnp.arange(q.shape[3])
-    visible = (jnp.arange(k.shape[2]) <= rows[:, None])[None]
-    continues = jnp.ones((1, 1, 1), bool)
-    if segment_ids is not None:
-        own = jnp.take(segment_ids, rows, axis=1, mode="clip")[..., None]
-        visible &= own == segment_ids[:, None]
-        continues = own == segment_ids[:, :1, None]
-    parts = [(k, v, visible)]
+    parts = [(k, v, _sees(rows[:, None], jnp.arange(k.shape[2])[None], segment_ids))]
     if earlier:
+        continues = _sees(rows[:, None], jnp.zeros((1, 1), int), segment_ids)
         parts.append((earlier.keys, earlier.values, earlier.visible[:, None] & continues))
 
     # One softmax over both parts, which are never joined: that would copy the cache.
@@ -101,4 +97,43 @@ def _attend(
         if dropout:
             weights = dropout(weights, 2 * start + number)
         out += einsum("bhgqk,bhkd->bhgqd", weights.astype(q.dtype), values, jnp.float32)
-    return (out / total).astype(q.dtype)
+    return (out / total).astype(q.dtype), peak + jnp.log(total)
+
+
+def _sees(queries: Array, keys: Array, segment_ids: Array | None) -> Bool[Array, "batch _ _"]:
+    """Whether the queries at some places see the keys at others. The two broadcast."""
+    if segment_ids is None:
+        return (keys <= queries)[None]
+    own, other = (jnp.take(segment_ids, at, axis=1, mode="clip") for at in (queries, keys))
+    return (keys <= queries) & (own == other)
+
+
+@jax.custom_vjp
+def _attend_plainly(q: Array, start: Array, k: Array, v: Array, ids: Array | None) -> Array:
+    """`_attend` with no cache or dropout, whose gradient repeats only the scores."""
+    return _forward(q, start, k, v, ids)[0]
+
+
+def _forward(*inputs: Any) -> tuple[Array, tuple]:
+    q, start, k, v, ids = inputs
+    out, log_total = _attend(q, start, k, v, ids, None, None)
+    return out, (inputs, out, log_total)
+
+
+def _backward(kept: tuple, dout: Array) -> tuple:
+    """The scores are (keys, queries) here, so that no matmul needs them transposed."""
+    (q, start, k, v, ids), out, log_total = kept
+    shape, rows = q.shape, start + jnp.tile(jnp.arange(q.shape[3]), q.shape[2])
+    shared = (out.astype(jnp.float32) * dout).sum(-1, keepdims=True)
+    q, dout, log_total, shared = (
+        x.reshape(*shape[:2], len(rows), -1) for x in (q, dout, log_total, shared)
+    )
+    seen = _sees(rows[None], jnp.arange(k.shape[2])[:, None], ids)[:, None]
+    weights = jnp.exp(jnp.where(seen, inner(k, q) - log_total.mT, _HIDDEN))
+    dscores = (weights * (inner(v, dout) - shared.mT)).astype(q.dtype)
+    dq = matmul(k.mT, dscores).mT.reshape(shape)
+    dk, dv = matmul(dscores, q), matmul(weights.astype(v.dtype), dout)
+    return dq.astype(q.dtype), None, dk.astype(k.dtype), dv.astype(v.dtype), None
+
+
+_attend_plainly.defvjp(_forward, _backward)

@@ -8,14 +8,10 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxmodel.layers.contract import contract, precision
 from jaxmodel.sharding import constrain, mesh_sizes
 
 Weights = Mapping[str, Array]
-
-
-def precision(dtype: DTypeLike) -> jax.lax.Precision | None:
-    """The matmul precision for operands of this type."""
-    return jax.lax.Precision.HIGHEST if jnp.dtype(dtype).itemsize >= 4 else None
 
 
 def einsum(
@@ -27,17 +23,41 @@ def einsum(
     )
 
 
+def matmul(a: Float[Array, "*b m k"], b: Float[Array, "*b k n"]) -> Float[Array, "*b m n"]:
+    """`a @ b` in the type of `a`, summed in float32. Unlike `einsum`, it never swaps the two."""
+    return _dot(a, b, b.ndim - 2)
+
+
+def inner(a: Float[Array, "*b m k"], b: Float[Array, "*b n k"]) -> Float[Array, "*b m n"]:
+    """`matmul(a, b.mT)`, without making the transpose."""
+    return _dot(a, b, b.ndim - 1)
+
+
+def _dot(a: Array, b: Array, b_axis: int) -> Array:
+    rows = tuple(range(a.ndim - 2))
+    axes = ((a.ndim - 1,), (b_axis,)), (rows, rows)
+    return jax.lax.dot_general(a, b.astype(a.dtype), axes, precision(a.dtype), jnp.float32)
+
+
 def linear(
     weights: Weights, name: str, x: Float[Array, "..."], *, axes: int = 1
 ) -> Float[Array, "..."]:
     """Contract the last `axes` of `x` with the weight `name`, and add its bias if it has one."""
-    y = jnp.tensordot(x, weights[name].astype(x.dtype), axes, precision=precision(x.dtype))
+    y = contract(x, weights[name].astype(x.dtype), axes)
     bias = weights.get(f"{name}_bias")
     return y if bias is None else y + bias.astype(y.dtype)
 
 
 def scaled(x: Float[Array, "..."], factor: float) -> Float[Array, "..."]:
     return x if factor == 1 else x * factor
+
+
+def times(x: Float[Array, "*shape"], weight: Float[Array, "..."]) -> Float[Array, "*shape"]:
+    """`x * weight`, whose gradient sums over all the rows at once.
+
+    Implicit broadcasting leaves out a batch of one, which makes a CPU's sum 30 times slower.
+    """
+    return x * jnp.broadcast_to(weight, x.shape)
 
 
 def linear_out(

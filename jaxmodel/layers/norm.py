@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmodel.config import NormConfig
-from jaxmodel.layers.linear import Weights
+from jaxmodel.layers.linear import Weights, times
 
 
 def norm(
@@ -16,8 +16,9 @@ def norm(
     if config.type == "layer":
         y = y - y.mean(-1, keepdims=True)
     scale = weights[f"{name}_scale"].astype(jnp.float32)
-    y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + config.eps)
-    y = y * (1 + scale if config.zero_centered else scale)
+    factor = jax.lax.rsqrt(jnp.square(y).mean(-1) + config.eps)
+    y = y * jax.lax.broadcast_in_dim(factor, y.shape, range(factor.ndim))
+    y = times(y, 1 + scale if config.zero_centered else scale)
     if config.type == "layer":
         y = y + weights[f"{name}_bias"]
     return y.astype(x.dtype)

@@ -12,7 +12,8 @@ from jaxmodel.config import ModelConfig
 from jaxmodel.errors import InputError
 from jaxmodel.layers.calls import Inputs
 from jaxmodel.layers.context import Context
-from jaxmodel.layers.linear import Weights, einsum, scaled
+from jaxmodel.layers.contract import contract
+from jaxmodel.layers.linear import Weights, scaled
 from jaxmodel.sharding import constrain
 from jaxmodel.sharding.axes import RESIDUAL
 
@@ -82,5 +83,5 @@ def project(
     head: tuple[Array, Array | None], hidden: Float[Array, "... hidden"], config: ModelConfig
 ) -> Float[Array, "... vocab"]:
     matrix, bias = head
-    logits = einsum("...h,vh->...v", hidden, matrix, jnp.float32)
+    logits = contract(hidden, matrix.T, 1, jnp.float32)
     return scaled(logits if bias is None else logits + bias, config.logit_scale)

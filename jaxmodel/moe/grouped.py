@@ -8,10 +8,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxmodel.config import MLPConfig
 from jaxmodel.errors import InputError
-from jaxmodel.layers.linear import Weights
+from jaxmodel.layers.linear import Weights, linear
 from jaxmodel.layers.mlp import activate
 from jaxmodel.moe.megablox import megablox_matmul
-from jaxmodel.moe.tiles import map_groups, tile_linear
+from jaxmodel.moe.tiles import map_groups
 
 
 def grouped_matmul(
@@ -50,7 +50,7 @@ def grouped_matmul(
 @jax.jit
 def _grouped_matmul(x: Array, weights: Array, sizes: Array) -> Array:
     def tiled(x: Array, weights: Array, sizes: Array) -> Array:
-        return map_groups(lambda one, rows: tile_linear(one, "w", rows), {"w": weights}, x, sizes)
+        return map_groups(lambda one, rows: linear(one, "w", rows), {"w": weights}, x, sizes)
 
     return jax.lax.platform_dependent(x, weights, sizes, tpu=megablox_matmul, default=tiled)
 
@@ -78,10 +78,10 @@ def expert_mlp(
 
     # Two passes, so that the backward pass repeats the activation but no matmul.
     def widen(one: Weights, rows: Array) -> dict[str, Array]:
-        return {name: tile_linear(one, name, rows) for name in ("gate", "up") if name in one}
+        return {name: linear(one, name, rows) for name in ("gate", "up") if name in one}
 
     def narrow(one: Weights, rows: dict[str, Array]) -> Array:
-        return tile_linear(one, "down", activate(rows.__getitem__, config))
+        return linear(one, "down", activate(rows.__getitem__, config))
 
     down = {name: w for name, w in weights.items() if name.startswith("down")}
     wide = map_groups(widen, {name: w for name, w in weights.items() if name not in down}, x, sizes)

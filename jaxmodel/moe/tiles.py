@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxmodel.layers.linear import Weights, einsum
+from jaxmodel.layers.linear import Weights
 
 Carry = TypeVar("Carry")
 RowFunction = Callable[[Weights, Any], Any]
@@ -91,27 +91,6 @@ def _over_tiles(
     for height in lower:
         carry, floor = loop(carry, height, (floor < rest) & (rest <= height), ends - rest), height
     return loop(carry, tallest, full + (rest > floor), ends - sizes)
-
-
-@jax.custom_vjp
-def _matmul(x: Array, w: Array) -> Array:
-    return einsum("ri,io->ro", x, w)
-
-
-def _matmul_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    x, w = inputs
-    # XLA's faster CPU matmul takes no transposed left operand, so keep the transpose apart.
-    by_weight = einsum("ir,ro->io", jax.lax.optimization_barrier(x.T), dy, out=jnp.float32)
-    return einsum("ro,io->ri", dy, w), by_weight.astype(w.dtype)
-
-
-_matmul.defvjp(lambda x, w: (_matmul(x, w), (x, w)), _matmul_backward)
-
-
-def tile_linear(weights: Weights, name: str, x: Array) -> Array:
-    """`linear` for a tile of rows, with a faster gradient."""
-    y, bias = _matmul(x, weights[name]), weights.get(f"{name}_bias")
-    return y if bias is None else y + bias.astype(y.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

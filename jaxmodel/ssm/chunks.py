@@ -9,11 +9,10 @@ are written as matmuls, which XLA's CPU backend runs several times faster than r
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxmodel.layers.linear import einsum, precision
+from jaxmodel.layers.linear import einsum, inner, matmul
 from jaxmodel.ssm.carry import Span
 
 State = Float[Array, "b g n r p"]
@@ -79,8 +78,8 @@ def outputs(chunk: Tokens, D: Skip, state: State) -> Output:
     """A chunk's output, given the state that enters it."""
     decays, x = Decays.of(chunk), chunk.x
     B, C = _by_group(chunk.B, chunk), _by_group(chunk.C, chunk)
-    mix = _inner(C, B)[:, :, None] * decays.pairs(B.shape[1], writer_first=False)
-    within = _from_heads(_matmul(mix.astype(x.dtype), _by_head(_weighted(x, chunk.step), chunk)))
+    mix = inner(C, B)[:, :, None] * decays.pairs(B.shape[1], writer_first=False)
+    within = _from_heads(matmul(mix.astype(x.dtype), _by_head(_weighted(x, chunk.step), chunk)))
     return (within + _read(C, state) * decays.head[..., None] + D * x).astype(x.dtype)
 
 
@@ -96,20 +95,20 @@ def gradients(
     """The gradients of a chunk and of D, given its entering state and its leaving state's."""
     decays, x, step = Decays.of(chunk), chunk.x, chunk.step
     B, C = _by_group(chunk.B, chunk), _by_group(chunk.C, chunk)
-    pairs, scores = decays.pairs(B.shape[1], writer_first=True), _inner(B, C)[:, :, None]
+    pairs, scores = decays.pairs(B.shape[1], writer_first=True), inner(B, C)[:, :, None]
 
     # A token's write, `step * x`, reaches later tokens of the chunk and the leaving state.
-    within = _from_heads(_matmul((scores * pairs).astype(x.dtype), _by_head(dy, chunk)))
+    within = _from_heads(matmul((scores * pairs).astype(x.dtype), _by_head(dy, chunk)))
     onward = _read(B, dstate)
     dwrite = within + onward * decays.tail[..., None]
     dx = dwrite * step[..., None] + D * dy
 
-    dmix = _inner(_by_head(_weighted(x, step), chunk), _by_head(dy, chunk)) * pairs
+    dmix = inner(_by_head(_weighted(x, step), chunk), _by_head(dy, chunk)) * pairs
     dscores = _sum(dmix.reshape(*dmix.shape[:3], -1), -2).reshape(scores[:, :, 0].shape)
     dscores = dscores.astype(x.dtype)
     written, read = _weighted(x, decays.tail * step), _weighted(dy, decays.head)
-    dB = _matmul(dscores, C) + _inner(_by_group(written, chunk), _flat(dstate))
-    dC = _matmul(dscores.mT, B) + _inner(_by_group(read, chunk), _flat(state))
+    dB = matmul(dscores, C) + inner(_by_group(written, chunk), _flat(dstate))
+    dC = matmul(dscores.mT, B) + inner(_by_group(read, chunk), _flat(state))
 
     # A token's decay scales every path that passes it. Paths start in the entering state or at
     # a token, and end at a token or in the leaving state. Both sums over `paths` use the same
@@ -132,13 +131,13 @@ def gradients(
 def _span(decays: Decays, keys: Float[Array, "b t g n"], values: Output) -> Span:
     batch, size, groups, width = keys.shape
     values = values.reshape(batch, size, groups, -1, values.shape[-1])
-    added = _matmul(jnp.moveaxis(keys, 1, -1), _flat(values).swapaxes(1, 2))
+    added = matmul(jnp.moveaxis(keys, 1, -1), _flat(values).swapaxes(1, 2))
     decay = decays.head[:, -1].reshape(batch, groups, 1, -1, 1)
     return Span(decay, added.reshape(batch, groups, width, *values.shape[3:]))
 
 
 def _read(keys: Float[Array, "b g t n"], state: State) -> Output:
-    y = _matmul(keys, _flat(state)).swapaxes(1, 2)
+    y = matmul(keys, _flat(state)).swapaxes(1, 2)
     return y.reshape(*y.shape[:2], -1, state.shape[-1])
 
 
@@ -162,19 +161,7 @@ def _from_heads(x: Float[Array, "b g r t p"]) -> Output:
     return x.reshape(len(x), -1, *x.shape[3:]).swapaxes(1, 2)
 
 
-def _matmul(a: Array, b: Array, b_axis: int = -2) -> Array:
-    """`a @ b` in the type of `a`, summed in float32. Unlike `einsum`, it never swaps the two."""
-    rows = tuple(range(a.ndim - 2))
-    axes = ((a.ndim - 1,), (b.ndim + b_axis,)), (rows, rows)
-    return jax.lax.dot_general(a, b.astype(a.dtype), axes, precision(a.dtype), jnp.float32)
-
-
-def _inner(a: Array, b: Array) -> Array:
-    """`a @ b.mT`, without making the transpose."""
-    return _matmul(a, b, -1)
-
-
 def _sum(x: Array, axis: int) -> Array:
     if axis == -1:
         return einsum("...i,i->...", x, jnp.ones(x.shape[-1]))
-    return _matmul(jnp.ones((*x.shape[:-2], 1, x.shape[-2])), x)[..., 0, :]
+    return matmul(jnp.ones((*x.shape[:-2], 1, x.shape[-2])), x)[..., 0, :]

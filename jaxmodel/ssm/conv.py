@@ -7,6 +7,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from jaxmodel.errors import InputError
+from jaxmodel.layers.linear import times
 from jaxmodel.ssm.arguments import check_floating, check_shapes
 from jaxmodel.ssm.carry import cuts, on_shards, shard_count
 
@@ -100,7 +101,7 @@ def _convolve(window: Array, weight: Array, bias: Array | None, ages: Array | No
         seen = window[:, tap : tap + length].astype(jnp.float32)
         if ages is not None and tap < reach:
             seen = _keep(ages >= reach - tap, seen)
-        total = total + seen * weight[tap].astype(jnp.float32)
+        total = total + times(seen, weight[tap].astype(jnp.float32))
     return jax.nn.silu(total).astype(window.dtype)
 
 

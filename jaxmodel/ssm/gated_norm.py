@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmodel.errors import InputError
-from jaxmodel.layers.linear import einsum
+from jaxmodel.layers.linear import einsum, times
 from jaxmodel.ssm.arguments import check_floating, gate
 
 
@@ -57,5 +57,5 @@ def _normalise(
         if piece < run:
             runs = np.arange(squares.shape[-1]) // (run // piece)
             squares = einsum("...i,ij->...j", squares, runs[:, None] == runs)
-    y = (y * jax.lax.rsqrt(squares / run + eps)[..., None]).reshape(x.shape) * scale
+    y = times((y * jax.lax.rsqrt(squares / run + eps)[..., None]).reshape(x.shape), scale)
     return (gate(y, z) if norm_before_gate else y).astype(x.dtype)

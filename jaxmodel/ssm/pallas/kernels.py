@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from jaxmodel.layers.linear import precision
+from jaxmodel.layers.contract import precision
 
 Ref = Any
 
