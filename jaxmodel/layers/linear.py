@@ -1,5 +1,6 @@
 """Matmuls. In float32 they run at full precision on every backend."""
 
+import math
 from collections.abc import Mapping
 
 import jax
@@ -9,9 +10,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxmodel.layers.contract import contract, precision
+from jaxmodel.layers.streaming import contract_row
 from jaxmodel.sharding import constrain, mesh_sizes
 
 Weights = Mapping[str, Array]
+
+_STREAMED_FROM = 2**15  # Fewer weights are copied within the cache, which costs little.
 
 
 def einsum(
@@ -43,7 +47,11 @@ def linear(
     weights: Weights, name: str, x: Float[Array, "..."], *, axes: int = 1
 ) -> Float[Array, "..."]:
     """Contract the last `axes` of `x` with the weight `name`, and add its bias if it has one."""
-    y = contract(x, weights[name].astype(x.dtype), axes)
+    weight = weights[name]
+    if math.prod(x.shape[:-axes]) == 1 and weight.size >= _STREAMED_FROM:
+        y = contract_row(x, weight, axes)
+    else:
+        y = contract(x, weight.astype(x.dtype), axes)
     bias = weights.get(f"{name}_bias")
     return y if bias is None else y + bias.astype(y.dtype)
 

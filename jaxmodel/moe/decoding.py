@@ -11,8 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxmodel.config import MLPConfig
 from jaxmodel.layers.linear import Weights, einsum
 from jaxmodel.layers.mlp import activate
-
-_BLOCKS = 8  # XLA's CPU backend stops fusing at 16.
+from jaxmodel.layers.streaming import streamed_rows
 
 
 def are_few(choices: int, experts: int, platform: str) -> bool:
@@ -49,23 +48,12 @@ def _row_by_row(x: Array, weights: Array, chosen: Array) -> Array:
 
 
 def _in_blocks(x: Array, weights: Array, chosen: Array) -> Array:
-    """A CPU copies a slice for a matmul or a sum, but not for elementwise work.
-
-    So an elementwise pass folds the weights to an eighth, and a matmul with ones adds that up.
-    """
-    inputs, outputs = weights.shape[1:]
-    height = -(-inputs // _BLOCKS)
-
-    def term(first: int) -> Array:
-        start = min(first, inputs - height)  # The last block may overlap the one before.
-        block = jax.vmap(
+    def block(start: int, height: int) -> Array:
+        shape = (1, height, weights.shape[2])
+        return jax.vmap(
             lambda expert: jax.lax.dynamic_slice(
-                weights, (expert, start, 0), (1, height, outputs), allow_negative_indices=False
+                weights, (expert, start, 0), shape, allow_negative_indices=False
             )
         )(chosen)[:, 0]
-        factors = jnp.pad(x[:, first : start + height], ((0, 0), (first - start, 0)))
-        return block.astype(x.dtype).astype(jnp.float32) * factors[..., None]
 
-    terms = map(term, range(0, inputs, height))
-    ones = jax.lax.optimization_barrier(jnp.ones((len(x), height), jnp.float32))
-    return einsum("ri,rio->ro", ones, sum(terms, next(terms))).astype(x.dtype)
+    return streamed_rows(x, block)

@@ -1,6 +1,5 @@
 """The experts on a mesh: the one `shard_map`, for both placements."""
 
-import functools
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jaxmodel.layers.linear import Weights
 from jaxmodel.moe.dispatch import dispatch
 from jaxmodel.sharding import mesh_sizes, partition, target_platform
 from jaxmodel.sharding.axes import CUT_EXPERT_RULES, RESIDUAL, RULES
+from jaxmodel.sharding.shards import axis_names, on_shards, with_unit_axes
 
 _WIDEN, _NARROW = ("experts", "embed", "expert_mlp"), ("experts", "expert_mlp", "embed")
 _AXES: dict[str, tuple[str, ...]] = {"gate": _WIDEN, "up": _WIDEN, "down": _NARROW}
@@ -41,26 +41,14 @@ def apply_experts(
     rules = RULES if mesh_sizes(mesh).extends_ep(config) else CUT_EXPERT_RULES
     specs = {name: partition(mesh, _AXES[name], w.shape, rules) for name, w in weights.items()}
     token_spec = partition(mesh, RESIDUAL, x.shape)
-    holders, cutters = _names(specs["up"][0]), _names(specs["up"][2])
-    token_axes = _names(token_spec[0]) + _names(token_spec[1])
+    holders, cutters = axis_names(specs["up"][0]), axis_names(specs["up"][2])
+    token_axes = axis_names(token_spec[0]) + axis_names(token_spec[1])
     # Along an axis that does not divide the tokens, as in decoding, every device has them all.
     # Nothing need travel there: each device serves its own experts, and the results add up.
     peers = tuple(axis for axis in holders if axis in token_axes)
     summed = tuple(axis for axis in holders + cutters if axis not in token_axes)
     gathered = tuple(axis for axis in cutters if axis in token_axes)
 
-    def name_unit_axes(spec: PartitionSpec) -> PartitionSpec:
-        """A gradient is all-reduced over each axis that its spec omits, even one of size 1."""
-        units = tuple(axis for axis, size in mesh.shape.items() if size == 1)
-        return PartitionSpec(_names(spec[0]) + units, *spec[1:])
-
-    @functools.partial(
-        jax.shard_map,
-        mesh=mesh,
-        in_specs=jax.tree.map(name_unit_axes, (specs, token_spec, token_spec, token_spec)),
-        out_specs=(name_unit_axes(token_spec), PartitionSpec()),
-        check_vma=False,  # Megablox's kernels do not declare it.
-    )
     def sharded(weights: Weights, x: Array, experts: Array, gates: Array) -> tuple[Array, Array]:
         weights = {
             name: _gather_embed(w, _AXES[name], specs[name], x.dtype) for name, w in weights.items()
@@ -77,12 +65,9 @@ def apply_experts(
             y = jax.lax.psum_scatter(y, gathered, scatter_dimension=1, tiled=True)
         return jax.lax.psum(y, summed), rounds
 
-    return sharded(weights, x, experts, gates)
-
-
-def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """The mesh axes of one entry of a `PartitionSpec`."""
-    return (entry,) if isinstance(entry, str) else entry or ()
+    inputs = (specs, token_spec, token_spec, token_spec)
+    outputs = (with_unit_axes(mesh, token_spec), PartitionSpec())
+    return on_shards(sharded, mesh, inputs, outputs)(weights, x, experts, gates)
 
 
 def _gather_embed(w: Array, axes: tuple[str, ...], spec: PartitionSpec, dtype: jnp.dtype) -> Array:

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxmodel.errors import InputError
 from jaxmodel.layers.linear import times
+from jaxmodel.sharding.shards import cuts, on_shards, shard_count
 from jaxmodel.ssm.arguments import check_floating, check_shapes
-from jaxmodel.ssm.carry import cuts, on_shards, shard_count
 
 
 def causal_conv(

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxmodel.config.ssm import ScanImplementation
 from jaxmodel.errors import InputError
 from jaxmodel.sharding import target_platform
+from jaxmodel.sharding.shards import cuts, on_shards, shard_count
 from jaxmodel.ssm import recurrence, sweeps
 from jaxmodel.ssm.arguments import (
     NO_LIMIT,
@@ -23,7 +24,7 @@ from jaxmodel.ssm.arguments import (
     openings,
     step_sizes,
 )
-from jaxmodel.ssm.carry import cuts, on_shards, shard_count, states_around_shard
+from jaxmodel.ssm.carry import states_around_shard
 from jaxmodel.ssm.chunked import chunked
 from jaxmodel.ssm.chunks import Tokens
 

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from jaxmodel.sharding import target_platform
+from jaxmodel.sharding.shards import cuts, on_shards
 from jaxmodel.ssm import channels
 from jaxmodel.ssm.arguments import (
     check_floating,
@@ -18,7 +19,7 @@ from jaxmodel.ssm.arguments import (
     openings,
     step_sizes,
 )
-from jaxmodel.ssm.carry import Span, cuts, on_shards, states_around_shard
+from jaxmodel.ssm.carry import Span, states_around_shard
 from jaxmodel.ssm.channels import Tokens
 
 Implementation = Literal["auto", "associative", "sequential", "reference"]

@@ -1,0 +1,44 @@
+"""Running a function on each device's part of its arguments."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxmodel.sharding.axes import partition
+
+Cut = str | tuple[str, ...] | None
+"""One entry of a `PartitionSpec`."""
+
+
+def cuts(mesh: Mesh | None, **sizes: int) -> PartitionSpec:
+    """The mesh axes that cut each of these logical axes, or None for one that stays whole."""
+    if mesh is None:
+        return PartitionSpec(*[None] * len(sizes))
+    return partition(mesh, tuple(sizes), tuple(sizes.values()))
+
+
+def axis_names(cut: Cut) -> tuple[str, ...]:
+    return (cut,) if isinstance(cut, str) else cut or ()
+
+
+def shard_count(mesh: Mesh | None, cut: Cut) -> int:
+    """Into how many parts a cut divides its axis."""
+    return math.prod(mesh.shape[axis] for axis in axis_names(cut)) if mesh else 1
+
+
+def with_unit_axes(mesh: Mesh, specs: Any) -> Any:
+    """The same cuts, naming the axes of size 1: a gradient is all-reduced over each one omitted."""
+    units = tuple(axis for axis, size in mesh.shape.items() if size == 1)
+    return jax.tree.map(lambda spec: PartitionSpec(axis_names(spec[0]) + units, *spec[1:]), specs)
+
+
+def on_shards(body: Callable, mesh: Mesh | None, inputs: tuple, outputs: tuple) -> Callable:
+    """`shard_map`, or `body` itself on one device."""
+    if mesh is None or mesh.size == 1:
+        return body
+    inputs = with_unit_axes(mesh, inputs)
+    # The check of varying axes rejects Pallas kernels and loops whose carry starts replicated.
+    return jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
