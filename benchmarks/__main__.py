@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import importlib
 import json
-import os
 import re
 import subprocess
 import sys
@@ -17,8 +16,6 @@ TOPICS = sorted(p.stem for p in HERE.glob("*.py") if re.search(r"^def rows\(", p
 
 
 def measure(topic: str, out: Path) -> None:
-    import jax
-
     from benchmarks import harness, report
 
     print(f"\n## {topic}\n\n{report.HEADER}", flush=True)
@@ -26,12 +23,10 @@ def measure(topic: str, out: Path) -> None:
     for row in importlib.import_module(f"benchmarks.{topic}").rows():
         print(report.table_line(row), flush=True)
         rows.append(dataclasses.asdict(row))
-    machine = (
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, jax {jax.__version__}; measured "
-        f"limits {harness.matmul_rate() / 1e9:.0f} GFLOP/s and {harness.bandwidth() / 1e9:.0f} GB/s"
-    )
-    print(f"\n{machine}")
-    (out / f"{topic}.json").write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))
+        # After each row, so that a run that is cut short loses nothing.
+        result = {"machine": harness.machine(), "rows": rows}
+        (out / f"{topic}.json").write_text(json.dumps(result, indent=1))
+    print(f"\n{harness.machine()}")
 
 
 def draw(out: Path) -> None:

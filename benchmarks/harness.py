@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -107,6 +108,13 @@ def bandwidth() -> float:
     x = jnp.ones((32768, 4096))
     reads = (jax.jit(lambda x: x @ x[0]), jax.jit(jnp.sum))
     return x.nbytes / min(_timed(functools.partial(read, x)) for read in reads for _ in range(6))
+
+
+def machine() -> str:
+    return (
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, jax {jax.__version__}; "
+        f"measured limits {matmul_rate() / 1e9:.0f} GFLOP/s and {bandwidth() / 1e9:.0f} GB/s"
+    )
 
 
 def _timed(work: Work) -> float:

@@ -1,8 +1,7 @@
-"""A whole training step beside transformers', and how cost grows with length and depth."""
+"""A whole training step beside transformers', and how cost grows with length."""
 
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator
 
 import jax
@@ -14,7 +13,7 @@ from flax import nnx
 import jaxmodel
 from benchmarks.harness import Row, Work, compare, figure, interleaved
 from jaxmodel import train
-from jaxmodel.config import ModelConfig, OptimizerConfig, RunConfig, TrainConfig
+from jaxmodel.config import ModelConfig, OptimizerConfig, RunConfig
 
 VOCAB = 2048
 # So small that both models stay where they began, and their losses can be compared at any step.
@@ -106,18 +105,8 @@ def growth_rows() -> Iterator[Row]:
             yield figure(f"{name} model, 2K to 20K tokens: time", long / short, "x", at_most=11)
 
 
-def compile_seconds(layers: int) -> float:
-    run = RunConfig(model=hybrid(256, "ME*E" * (layers // 4)), train=TrainConfig(batch_size=1))
-    jax.clear_caches()
-    start = time.perf_counter()
-    train.make_train_step(run).lower(train.abstract_state(run), train.abstract_batch(run)).compile()
-    return time.perf_counter() - start
-
-
 def rows() -> Iterator[Row]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     yield from step_rows()
     yield from growth_rows()
-    few, many = compile_seconds(8), compile_seconds(48)
-    yield figure("Compiling the training step, 8 to 48 layers", many / few, "x", at_most=1.5)

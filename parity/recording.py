@@ -10,9 +10,8 @@ import safetensors
 import safetensors.numpy
 
 from jaxmodel.config import ModelConfig
-from jaxmodel.config.training import require_version
 from jaxmodel.errors import InputError
-from jaxmodel.files import PathLike, local_path
+from jaxmodel.files import PathLike, local_path, require_version
 from parity.output import write_file
 from parity.taps import Trace
 

@@ -50,7 +50,7 @@ def _run_config(args: argparse.Namespace, chips: int) -> RunConfig:
         from jaxmodel.formats import megatron
 
         return megatron.run_config(args.megatron, devices=chips)
-    from jaxmodel.checkpoint.models import open_source
+    from jaxmodel.checkpoint.sources import open_source
 
     model = open_source(args.model).config
     length = min(4096, model.max_length or 4096)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxmodel.errors import InputError
 from jaxmodel.files import PathLike, local_path
@@ -42,12 +43,22 @@ def _cached_snapshot(folder: Path) -> Path:
 
 def _download(source: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Progress(tqdm):
+        """A bar that stays hidden for files that are in the cache already."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     repository, _, revision = source.partition("@")
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                repository, revision=revision or None, allow_patterns=list(patterns)
+                repository,
+                revision=revision or None,
+                allow_patterns=list(patterns),
+                tqdm_class=Progress,
             )
         )
     except Exception as error:  # the hub's client passes on the errors of its HTTP library too

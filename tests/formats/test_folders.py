@@ -246,7 +246,7 @@ def test_a_hub_cache_of_links(sharded, tmp_path):
 def test_a_hub_id_fetches_only_what_is_needed(folder, monkeypatch):
     calls = []
 
-    def download(repository, *, revision, allow_patterns):
+    def download(repository, *, revision, allow_patterns, tqdm_class):
         calls.append((repository, revision, allow_patterns))
         if repository == "owner/gone":
             raise OSError("404 Client Error.\nMore lines.")

@@ -1,4 +1,4 @@
-"""The hand-written gradient of every projection."""
+"""The projections' hand-written gradient, and their form for one row."""
 
 import jax
 import numpy as np
@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jaxmodel.layers.contract import contract
+from jaxmodel.layers.linear import linear
 
 
 def arrays(*shapes):
@@ -36,3 +37,14 @@ def test_a_shared_weight_gets_the_gradient_of_every_shard():
     sharded = jax.shard_map(contract, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"))
     gradient = jax.jit(jax.grad(lambda w: (sharded(x, w) ** 2).sum() / 2))(w)
     np.testing.assert_allclose(gradient, x.T @ x @ w, atol=1e-5)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((203, 170), 1), ((67, 9, 61), 1), ((11, 29, 130), 2)])
+def test_one_row_of_a_stacked_weight(shape, axes):
+    x, stack = arrays((1, 1, *shape[:axes]), (3, *shape))
+    each = jax.jit(
+        lambda x, stack: jax.lax.map(lambda w: linear({"w": w}, "w", x, axes=axes), stack)
+    )
+    assert "optimization_barrier" in each.lower(x, stack).as_text()  # The streamed form ran.
+    expected = [np.tensordot(x.astype(float), w, axes) for w in stack]
+    np.testing.assert_allclose(each(x, stack), expected, atol=1e-4)
