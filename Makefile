@@ -35,10 +35,9 @@ demo: setup
 test: setup
 	$(PYTEST)
 
-# One at a time: several of these hold a real model or the TPU compiler in memory.
 test-slow: export TPU_SKIP_MDS_QUERY := 1
 test-slow: .venv/.tpu
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: setup
 	$(BIN)/ruff check .
