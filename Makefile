@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+HUB_TESTS := tests/formats/test_hub_models.py
 DEMO := runs/demo
 
 .PHONY: setup demo test test-slow lint bench
@@ -35,9 +36,11 @@ demo: setup
 test: setup
 	$(PYTEST)
 
+# The published models take about 14 GB, so nothing runs beside them.
 test-slow: export TPU_SKIP_MDS_QUERY := 1
 test-slow: .venv/.tpu
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow --ignore $(HUB_TESTS)
+	$(BIN)/pytest -m slow $(HUB_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
