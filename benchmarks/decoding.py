@@ -95,7 +95,7 @@ def _growth() -> Iterator[Row]:
         ("bridge", torch_bridge.Model.from_stored(to_stored(model))),
     ):
         growth = statistics.median(
-            _step_seconds(ours, 8192) / _step_seconds(ours, 128) for _ in range(3)
+            _step_seconds(ours, 8192) / _step_seconds(ours, 128) for _ in range(7)
         )
         title = f"Mamba2, {name}: time of a decoded token after 8192 tokens, over that after 128"
         yield figure(title, growth, "x", at_most=1.1)

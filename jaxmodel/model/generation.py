@@ -41,7 +41,7 @@ def generate(
     real = np.ones(prompts.shape, bool) if mask is None else np.asarray(mask, bool)
     steps = sampling.steps(model.config, prompts, real)
     if steps == 0:
-        return jnp.asarray(prompts)
+        return jax.device_put(prompts)
     draw = _Draw(not sampling.temperature, sampling.top_k, sampling.top_p, sampling.stop_tokens)
     noise = (np.uint32(sampling.seed), np.float32(sampling.temperature))
     room = _rounded(int(real.sum(1).max()) + steps, _SMALLEST_CACHE)
@@ -60,7 +60,7 @@ def generate(
         if on_token:
             on_token(last)
         if done == steps or np.isin(last, draw.stop_tokens).all():
-            return jnp.asarray(np.concatenate([prompts, *new], axis=1))
+            return jax.device_put(np.concatenate([prompts, *new], axis=1))
         wanted = 1 if on_token else min(steps - done, _STEPS_PER_CALL)
         cache, block, count = _decode(model, cache, last, done, wanted, noise, draw)
         new.append(np.asarray(block)[:, : int(count)])

@@ -57,18 +57,21 @@ def test_generation_is_greedy_for_each_padded_row_and_stops():
     np.testing.assert_array_equal(np.stack(streamed, axis=1), new)
 
 
-def test_a_seed_repeats_and_new_lengths_do_not_recompile():
-    model = build(HYBRID.replace(pattern="*"))
+def test_a_seed_repeats_and_new_lengths_compile_nothing(caplog):
+    model, tokens = build(HYBRID.replace(pattern="*")), np.asarray(some_tokens(1, 40))
 
     def sample(length, seed):
-        return model.generate(some_tokens(1, length), temperature=1.5, top_k=9, seed=seed)
+        caplog.clear()
+        with jax.log_compiles():
+            new = model.generate(tokens[:, :length], temperature=1.5, top_k=9, seed=seed)
+        return np.asarray(new)
 
     first = sample(3, 0)
-    programs = generation._prefill._cache_size() + generation._decode._cache_size()
+    assert "XLA compilation" in caplog.text
     np.testing.assert_array_equal(sample(3, 0), first)
     assert (sample(3, 1) != first).any()
     assert sample(29, 0).shape == (1, 61)
-    assert generation._prefill._cache_size() + generation._decode._cache_size() == programs
+    assert "XLA compilation" not in caplog.text
 
 
 @pytest.mark.parametrize(
