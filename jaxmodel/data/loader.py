@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Iterator, Sequence
 
 import grain
@@ -12,10 +11,10 @@ from jaxmodel.config.training import DataConfig
 from jaxmodel.data.blend import Blend, samples_needed
 from jaxmodel.data.chat import ChatRows
 from jaxmodel.data.rows import Example, Row, to_example
-from jaxmodel.data.sources import Source, choose_assets, open_sources
+from jaxmodel.data.sources import Source, open_data
 from jaxmodel.data.windows import MAX_ORDER_ENTRIES, Windows
-from jaxmodel.errors import InputError, notice
-from jaxmodel.files import PathLike, is_remote, local_path
+from jaxmodel.errors import InputError
+from jaxmodel.files import PathLike
 from jaxmodel.formats.stored import Assets
 
 _BATCHES_AHEAD = 4
@@ -116,46 +115,16 @@ def load_data(
         assets: The initial model's tokenizer, used unless `config` names one.
         cache_dir: A local folder that keeps tokenized text for the next start.
     """
-    if not config.paths:
-        raise InputError("no data was named; pass --data, or set paths under [data]")
-    if config.eod_id is not None and config.eod_id >= vocab_size:
-        raise InputError(f"eod_id ({config.eod_id}) must be below vocab_size ({vocab_size})")
-    if cache_dir is not None and is_remote(cache_dir):
-        raise InputError(f"the data cache {cache_dir} must be on a local or mounted disk")
-    assets = choose_assets(config, assets or Assets(), vocab_size)
-    open_all = functools.partial(
-        open_sources,
-        assets=assets,
-        eod_id=config.eod_id,
-        vocab_size=vocab_size,
-        cache_dir=None if cache_dir is None else local_path(cache_dir),
+    opened = open_data(
+        config, assets or Assets(), vocab_size, validate=valid_samples > 0, cache_dir=cache_dir
     )
-    sources = open_all(config.paths)
-    shares = (1, 0, 0) if config.valid_paths else config.split
-    parts = [source.split(shares) for source in sources]
-    train, valid = [part for part, _ in parts], [part for _, part in parts if shares[1]]
-    if config.valid_paths:
-        valid = open_all(config.valid_paths)
-    elif valid_samples:
-        valid = [part for part in valid if _can_validate(part)]
-
     sampler = _Sampler(config, seq_len, vocab_size, seed)
-    packing = (config.reset_attention, config.reset_positions, config.mask_eod_loss)
-    identity = [source.digest() for source in sources], [p.corpus.token_count for p in train]
     return Data(
-        sampler.dataset(train, train_samples, "training"),
-        sampler.dataset(valid, valid_samples, "validation") if valid and valid_samples else None,
-        assets,
-        hashlib.sha256(f"{identity} {packing}".encode()).hexdigest()[:32],
+        sampler.dataset(opened.train, train_samples, "training"),
+        sampler.dataset(opened.valid, valid_samples, "validation") if opened.valid else None,
+        opened.assets,
+        opened.fingerprint,
     )
-
-
-def _can_validate(part: Source) -> bool:
-    """Text too short to share is only trained on. For token files, that is an error later."""
-    if part.indexed or len(part.corpus):
-        return True
-    notice(f"{part.corpus.name} is too short to hold any of it out for validation")
-    return False
 
 
 def batches(

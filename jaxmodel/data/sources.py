@@ -1,6 +1,8 @@
 """The paths of a `DataConfig`, opened as corpora and split."""
 
 import dataclasses
+import datetime
+import functools
 import hashlib
 import os
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ from jaxmodel.data.documents import find_files, label
 from jaxmodel.data.encoding import tokenized
 from jaxmodel.data.indexed import bare_prefix, pair, read_indexed
 from jaxmodel.errors import InputError, notice
-from jaxmodel.files import local_path
+from jaxmodel.files import PathLike, is_remote, local_path
 from jaxmodel.formats.assets import with_tokenizer
 from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import Tokenizer, byte_assets, load_assets
@@ -127,3 +129,66 @@ def open_sources(
         else:
             texts.append(name)
     return [*sources, from_text(texts, None)] if texts else sources
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    """All that a `DataConfig` names, before it is put in order.
+
+    Attributes:
+        fingerprint: It changes with the tokens, the split and the packing, but not with paths.
+        corrections: Why a run folder of version 1 may have read other samples from these files.
+    """
+
+    train: list[Source]
+    valid: list[Source]
+    assets: Assets
+    fingerprint: str
+    corrections: tuple[str, ...] = ()
+
+
+def open_data(
+    config: DataConfig,
+    assets: Assets,
+    vocab_size: int,
+    *,
+    validate: bool,
+    cache_dir: PathLike | None,
+    started: datetime.datetime | None = None,
+) -> Splits:
+    """Open and split a run's data. `started` is the time that chat templates are told it is."""
+    if not config.paths:
+        raise InputError("no data was named; pass --data, or set paths under [data]")
+    if config.eod_id is not None and config.eod_id >= vocab_size:
+        raise InputError(f"eod_id ({config.eod_id}) must be below vocab_size ({vocab_size})")
+    if cache_dir is not None and is_remote(cache_dir):
+        raise InputError(f"the data cache {cache_dir} must be on a local or mounted disk")
+    assets = choose_assets(config, assets, vocab_size)
+    open_all = functools.partial(
+        open_sources,
+        assets=assets,
+        eod_id=config.eod_id,
+        vocab_size=vocab_size,
+        cache_dir=None if cache_dir is None else local_path(cache_dir),
+    )
+    sources = open_all(config.paths)
+    shares = (1, 0, 0) if config.valid_paths else config.split
+    parts = [source.split(shares) for source in sources]
+    train, valid = [part for part, _ in parts], [part for _, part in parts if shares[1]]
+    if config.valid_paths:
+        valid = open_all(config.valid_paths)
+    elif validate:
+        valid = [part for part in valid if _can_validate(part)]
+
+    packing = (config.reset_attention, config.reset_positions, config.mask_eod_loss)
+    identity = [source.digest() for source in sources], [p.corpus.token_count for p in train]
+    fingerprint = hashlib.sha256(f"{identity} {packing}".encode()).hexdigest()[:32]
+    return Splits(train, valid if validate else [], assets, fingerprint)
+
+
+def _can_validate(part: Source) -> bool:
+    """Text too short to share is only trained on. For token files, that is an error later."""
+    if part.indexed or len(part.corpus):
+        return True
+    notice(f"{part.corpus.name} is too short to hold any of it out for validation")
+    return False
