@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 HUB_TESTS := tests/formats/test_hub_models.py
 DEMO := runs/demo
 
-.PHONY: setup demo test test-slow lint bench
+.PHONY: setup demo test test-slow test-tpu lint bench
 
 setup: .venv/.dev
 
@@ -13,7 +13,7 @@ setup: .venv/.dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-# libtpu is the TPU compiler, which the slow tests and `jaxmodel plan` run on the CPU.
+# libtpu is the TPU compiler, which `make test-tpu` and `jaxmodel plan` run on the CPU.
 .venv/.tpu: .venv/.dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[tpu]"
 	touch $@
@@ -37,10 +37,12 @@ test: setup
 	$(PYTEST)
 
 # The published models take about 14 GB, so nothing runs beside them.
-test-slow: export TPU_SKIP_MDS_QUERY := 1
-test-slow: .venv/.tpu
+test-slow: setup
 	$(PYTEST) -m slow --ignore $(HUB_TESTS)
 	$(BIN)/pytest -m slow $(HUB_TESTS)
+
+test-tpu: .venv/.tpu
+	$(PYTEST) -m tpu_compiler
 
 lint: setup
 	$(BIN)/ruff check .

@@ -11,8 +11,10 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # The models are tiny, so LLVM's optimiser would take longer than they run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-# Commands keep compiled programs; those of tests stay out of the user's cache folder.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "xla"))
+# Compiling is most of a test's time. Every worker, subprocess and clone shares one cache.
+_CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE_HOME / "jaxmodel-tests" / "xla"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(

@@ -1,6 +1,5 @@
 """What the TPU compiler makes of the mixture. Nothing here runs on a TPU."""
 
-import importlib.util
 import json
 import subprocess
 import sys
@@ -10,10 +9,7 @@ import pytest
 
 from tests.moe.tpu_programs import HIDDEN, TOKENS, WIDTH
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra"),
-]
+pytestmark = pytest.mark.tpu_compiler
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """What the real TPU compiler makes of the Mamba2 scan. Nothing here runs on a TPU."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -8,10 +7,7 @@ import sys
 
 import pytest
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra"),
-]
+pytestmark = pytest.mark.tpu_compiler
 
 
 def compile_for(topology, task):
