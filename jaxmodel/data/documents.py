@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmodel.errors import InputError, notice
-from jaxmodel.files import is_remote, local_path, sniff_encoding
+from jaxmodel.files import PathLike, is_remote, local_path, sniff_encoding
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r'\s*\{.{0,500}?"(text|messages)"\s*:')
@@ -62,8 +62,8 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             yield path
 
 
-def _folder_files(folder: Path) -> list[Path]:
-    files = list(_walk(folder))
+def _folder_files(folder: Path, exclude: Sequence[PathLike]) -> list[Path]:
+    files = list(_walk(folder, frozenset(local_path(path).resolve() for path in exclude)))
     for path in files:
         if path.suffix == ".idx" and path.with_suffix(".bin").exists():
             raise InputError(f"{folder} holds token files; name the prefix, {path.with_suffix('')}")
@@ -80,7 +80,7 @@ def label(paths: Sequence[str]) -> str:
     return paths[0] if len(paths) == 1 else f"{paths[0]} (and {len(paths) - 1} more)"
 
 
-def find_files(paths: Sequence[str]) -> list[Path]:
+def find_files(paths: Sequence[str], *, exclude: Sequence[PathLike] = ()) -> list[Path]:
     """The text and JSON Lines files that these files and folders stand for."""
     files = []
     for name in paths:
@@ -92,7 +92,7 @@ def find_files(paths: Sequence[str]) -> list[Path]:
             fix = f"did you mean {near[0].removesuffix('.idx')}?" if near else "check the path"
             raise InputError(f"there is no file, folder or .bin/.idx prefix {name!r}; {fix}")
         if path.is_dir():
-            files += _folder_files(path)
+            files += _folder_files(path, exclude)
         elif not path.is_file():
             raise InputError(f"{name} is a pipe or a device; save the data to a file")
         elif _is_text(path):

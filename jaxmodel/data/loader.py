@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmodel.config.training import DataConfig
 from jaxmodel.data.blend import Blend, samples_needed
-from jaxmodel.data.chat import ChatRows
+from jaxmodel.data.chat_rows import ChatRows
 from jaxmodel.data.rows import Example, Row, to_example
 from jaxmodel.data.sources import Source, open_data
 from jaxmodel.data.windows import MAX_ORDER_ENTRIES, Windows

@@ -100,13 +100,14 @@ def open_sources(
     eod_id: int | None,
     vocab_size: int,
     cache_dir: Path | None,
+    exclude: Sequence[PathLike],
 ) -> list[Source]:
     """A source for each weight or prefix. Text that has no weights is joined into one."""
     names, weights = parse_blend(words)
     tokenizer = Tokenizer(assets) if _has_tokenizer(assets) else None
 
     def from_text(names: Sequence[str], weight: float | None) -> Source:
-        files = find_files(names)
+        files = find_files(names, exclude=exclude)
         if tokenizer is not None and tokenizer.vocab_size > vocab_size:
             raise InputError(
                 f"the tokenizer has {tokenizer.vocab_size} tokens and the model only {vocab_size}; "
@@ -155,8 +156,14 @@ def open_data(
     validate: bool,
     cache_dir: PathLike | None,
     started: datetime.datetime | None = None,
+    exclude: Sequence[PathLike] = (),
 ) -> Splits:
-    """Open and split a run's data. `started` is the time that chat templates are told it is."""
+    """Open and split a run's data.
+
+    Args:
+        started: The time that chat templates are told it is.
+        exclude: Folders that the run writes to, which are no data even inside a data folder.
+    """
     if not config.paths:
         raise InputError("no data was named; pass --data, or set paths under [data]")
     if config.eod_id is not None and config.eod_id >= vocab_size:
@@ -170,6 +177,7 @@ def open_data(
         eod_id=config.eod_id,
         vocab_size=vocab_size,
         cache_dir=None if cache_dir is None else local_path(cache_dir),
+        exclude=exclude,
     )
     sources = open_all(config.paths)
     shares = (1, 0, 0) if config.valid_paths else config.split
