@@ -1,46 +1,24 @@
 """PyTorch `.pt` and `.bin` files as NumPy arrays, read without running any code in them."""
 
-import argparse
-import pickle
-import re
+import contextlib
+import io
+import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from jaxmodel.errors import InputError, import_extra
-from jaxmodel.formats.dtypes import numpy_dtype
+from jaxmodel.formats.unpickler import Inert, Unpickler
 
-# Training checkpoints carry these beside the weights: enums and configs of the trainer, paths,
-# NumPy's random state and Transformer Engine's byte buffers. None is ever built.
-_INERT = re.compile(
-    r"(megatron|mindspeed|mindspeed_llm|transformer_engine|numpy|pathlib)\..+"
-    r"|_?io\.BytesIO|builtins\.bytes|signal\.Signals|datetime\.timedelta|types\.SimpleNamespace"
-    r"|torch\.nn\.functional\.\w+|torch\._C\._nn\.\w+"
-)
+__all__ = ["Inert", "import_torch", "load", "loads", "save", "to_torch"]
 
-
-class Inert:
-    """What stands in for an object that a checkpoint names but that is never imported.
-
-    For an enum, `args` holds its value.
-    """
-
-    name = ""
-    args: tuple[Any, ...] = ()
-    state: Any = None
-
-    def __init__(self, *args: Any) -> None:
-        self.args = args
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __repr__(self) -> str:
-        return f"{self.name}{self.args}"
+_ZIP_MAGIC = b"PK\x03\x04"
+_ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of a name and of extra fields.
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 
 def import_torch() -> ModuleType:
@@ -54,49 +32,87 @@ def load(path: Path) -> Any:
     as `Inert`, and any other class is an error that names it.
     """
     torch = import_torch()
+    with _errors_naming(path), path.open("rb") as file:
+        # Python's own mmap would keep a descriptor open for each of thousands of rank files.
+        mapped = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
+        return _contents(file, mapped.numpy())
+
+
+def loads(data: bytes, source: object) -> Any:
+    """`load`, for what `torch.save` wrote into a part of the file `source`."""
+    with _errors_naming(source):
+        return _contents(io.BytesIO(data), np.frombuffer(data, np.uint8))
+
+
+@contextlib.contextmanager
+def _errors_naming(source: object) -> Iterator[None]:
     try:
-        zipped = zipfile.is_zipfile(path)
-        wanted = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
-        allowed: list[Any] = [argparse.Namespace]
-        for name in sorted(set(wanted) - {"argparse.Namespace"}):
-            if not _INERT.fullmatch(name):
-                raise InputError(
-                    f"{path} holds a pickled {name}, which could run code when loaded; "
-                    "if you trust the file, save it again with only tensors and plain data"
-                )
-            allowed.append((_stand_in(name), name))
-        with torch.serialization.safe_globals(allowed):
-            contents = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-        return _mapped(contents, torch.Tensor, to_numpy)
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the file") from None
-    except Exception as error:  # damaged input makes torch raise nearly every built-in error
-        refused = isinstance(error, pickle.UnpicklingError)
-        cause = "holds more than tensors and plain data" if refused else "is cut off"
-        raise InputError(f"{path} {cause}, or is no PyTorch checkpoint; fetch it again") from None
+        yield
+    except InputError as error:
+        raise InputError(f"{source} {error}") from None
+    except Exception as error:  # damaged input makes pickle raise nearly every built-in error
+        if isinstance(error, OSError) and error.filename:
+            raise InputError(f"cannot read {source}: {error.strerror}; check the file") from None
+        raise InputError(
+            f"{source} is cut off or damaged, or is no PyTorch checkpoint; fetch it again"
+        ) from None
 
 
-def _stand_in(name: str) -> type[Inert]:
-    return type(name.rpartition(".")[2], (Inert,), {"name": name})
+def _contents(file: IO[bytes], data: np.ndarray) -> Any:
+    zipped = data[:4].tobytes() == _ZIP_MAGIC
+    return (_zipped_contents if zipped else _legacy_contents)(file, data)
+
+
+def _zipped_contents(file: IO[bytes], data: np.ndarray) -> Any:
+    """An uncompressed archive of one pickle, and of a member for each storage."""
+    with zipfile.ZipFile(file) as archive:
+        members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+
+    def member(name: str, size: int | None = None) -> np.ndarray:
+        info = members[name]
+        lengths = _ZIP_HEADER.unpack_from(data.data, info.header_offset)
+        start = info.header_offset + _ZIP_HEADER.size + sum(lengths)
+        stored = data[start : start + info.file_size]
+        _check(info.compress_type == zipfile.ZIP_STORED and size in (None, len(stored)))
+        return stored
+
+    _check("byteorder" not in members or member("byteorder").tobytes() == b"little")
+    pickled = io.BytesIO(member("data.pkl").tobytes())
+    return Unpickler(pickled, lambda key, size: member(f"data/{key}", size)).load()
+
+
+def _legacy_contents(file: IO[bytes], data: np.ndarray) -> Any:
+    """The format before PyTorch 1.6: five pickles, then each storage after its length."""
+    storages: dict[str, np.ndarray] = {}
+
+    def storage(key: str, size: int) -> np.ndarray:
+        _check(size <= len(data))
+        return storages.setdefault(key, np.empty(size, np.uint8))
+
+    _check(Unpickler(file, storage).load() == _LEGACY_MAGIC)
+    _, _, contents, keys = (Unpickler(file, storage).load() for _ in range(4))
+    _check(sorted(keys) == sorted(storages))
+    end = file.tell()
+    for key in keys:
+        start = end + 8
+        end = start + len(storages[key])
+        _check(end <= len(data))
+        storages[key][:] = data[start:end]
+    return contents
+
+
+def _check(intact: bool) -> None:
+    if not intact:
+        raise ValueError("the file is damaged")
 
 
 def save(contents: Any, path: Path) -> None:
     """`torch.save`, with each NumPy array as a tensor."""
-    import_torch().save(_mapped(contents, np.ndarray, to_torch), path)
-
-
-def to_numpy(tensor: Any) -> np.ndarray:
-    """A view of a CPU tensor. bfloat16 becomes the type of that name in `ml_dtypes`."""
-    torch = import_torch()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
-    return tensor.detach().numpy()
+    import_torch().save(_with_tensors(contents), path)
 
 
 def to_torch(array: np.ndarray) -> Any:
-    """The inverse of `to_numpy`. It copies only what is strided or read-only."""
+    """The array as a tensor. It copies only what is strided or read-only."""
     torch = import_torch()
     array = np.require(array, requirements=["C", "W"])
     if array.dtype.name == "bfloat16":
@@ -104,11 +120,11 @@ def to_torch(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
-def _mapped(value: Any, leaf: type, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, leaf):
-        return convert(value)
+def _with_tensors(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return to_torch(value)
     if isinstance(value, dict):
-        return {key: _mapped(item, leaf, convert) for key, item in value.items()}
+        return {key: _with_tensors(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_mapped(item, leaf, convert) for item in value)
+        return type(value)(map(_with_tensors, value))
     return value

@@ -13,9 +13,10 @@ import numpy as np
 from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.config._base import require
 from jaxmodel.errors import InputError, notice, suggestion
-from jaxmodel.files import read_text
+from jaxmodel.files import PathLike, local_path, read_text
+from jaxmodel.formats import pickles
 from jaxmodel.formats.assets import read_assets
-from jaxmodel.formats.megatron import names, saved
+from jaxmodel.formats.megatron import distributed, names, ranks, saved
 from jaxmodel.formats.megatron.distributed import METADATA, DistributedFiles
 from jaxmodel.formats.megatron.experts import Form, Placement
 from jaxmodel.formats.megatron.flags import Flags
@@ -26,13 +27,60 @@ from jaxmodel.formats.megatron.writer import PADDING_ROWS, TRACKER, Layout, writ
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.formats.tensors import Tensors
 
+_TRAIN_STATE = "train_state.pt"
 _CACHED_TENSORS = 3  # A mixer's sections are read in turn from its projection and its conv.
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """How far a trainer had come. A field is None where the checkpoint does not say.
+
+    Attributes:
+        samples: How many it had consumed.
+        planned_samples: For how many it had put the data in order.
+        batch_size: The global batch.
+    """
+
+    step: int
+    samples: int | None
+    planned_samples: int | None
+    batch_size: int | None
 
 
 def detect(folder: Path) -> bool:
     """Whether this is a trainer's `--save` folder, or one iteration in it."""
     marks = (folder / TRACKER, folder / METADATA)
     return any(mark.is_file() for mark in marks) or any(folder.glob("mp_rank_*"))
+
+
+def progress(folder: PathLike) -> Progress | None:
+    """The training behind a `--save` folder or one iteration in it, or None if there was none."""
+    iteration = _iteration(local_path(folder))
+    if iteration.name == "release":
+        return None
+    layout = distributed if (iteration / METADATA).exists() else ranks
+    common = layout.common_state(iteration)
+    values = saved.as_mapping(common.get("args")) | {"step": common.get("iteration")}
+    # Newer trainers count in a file of their own, and leave the arguments' counts as they began.
+    if (iteration / _TRAIN_STATE).exists():
+        values |= saved.as_mapping(pickles.load(iteration / _TRAIN_STATE))
+
+    def count(key: str) -> int | None:
+        value = values.get(key)
+        value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+        require(
+            value is None or (isinstance(value, int) and value >= 0),
+            f"{iteration}: the saved {key} is no count; restore the checkpoint",
+        )
+        return value
+
+    step, samples = count("step"), count("consumed_train_samples")
+    # Converters call their output iteration 1, with no count of samples or a count of 0.
+    if not step or count("release") or samples == 0 or (step == 1 and samples is None):
+        return None
+    batch_size = count("global_batch_size") or None
+    planned = count("train_samples") or (count("train_iters") or 0) * (batch_size or 0)
+    return Progress(step, samples, planned or None, batch_size)
 
 
 def read(

@@ -7,7 +7,6 @@ once, so it is not used.
 import collections
 import dataclasses
 import functools
-import io
 import itertools
 import math
 import pickle
@@ -27,20 +26,49 @@ from jaxmodel.formats.megatron.experts import Placement
 from jaxmodel.formats.tensors import Shape, Tensors
 
 METADATA = ".metadata"
+_COMMON_STATE = "common_state/shard_0_1"
 _OPTIMIZER = re.compile(r"(chained_[0-9]+\.)?optimizer\.")
 _SECTIONS = ("z", "x", "B", "C", "dt")
 _CACHED_CHUNKS = 8  # One chunk may hold many experts, which are read in turn.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Chunk:
-    """A box of a tensor, saved by `torch.save` at some bytes of a file."""
+class _Place:
+    """Some bytes of a file, written by `torch.save`."""
 
-    corner: Shape
-    shape: Shape
     file: str
     start: int
     length: int
+
+    def check(self, folder: Path, key: str) -> None:
+        require(
+            re.fullmatch(r"\w[\w.-]{0,200}", self.file),
+            f"{folder / METADATA} points outside its folder, to {self.file!r}",
+        )
+        path = folder / self.file
+        require(
+            path.is_file() and 0 <= self.start <= path.stat().st_size - self.length,
+            f"{path} is missing or cut off before the end of {key}; fetch it again",
+        )
+
+    def load(self, folder: Path, key: str) -> Any:
+        path = folder / self.file
+        try:
+            with path.open("rb") as file:
+                file.seek(self.start)
+                data = file.read(self.length)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}; check the file") from None
+        return pickles.loads(data, f"{path}, where it holds {key},")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunk:
+    """A box of a tensor."""
+
+    corner: Shape
+    shape: Shape
+    place: _Place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +93,10 @@ class DistributedFiles:
     def __init__(self, folder: Path) -> None:
         self.source = str(folder)
         self._folder = folder
-        self._stored = _read_metadata(folder / METADATA)
+        self._stored, common = _read_metadata(folder / METADATA)
         for key, (shape, chunks) in self._stored.items():
             self._check(key, shape, chunks)
-        common = pickles.load(folder / "common.pt") if (folder / "common.pt").exists() else {}
-        self.arguments = common.get("args") if isinstance(common, dict) else None
+        self.arguments = _load_common(folder, common).get("args")
         self._parts = self._whole_parts()
         self.keys = list(self._parts)
         self._load = functools.lru_cache(_CACHED_CHUNKS)(self._load_chunk)
@@ -102,15 +129,7 @@ class DistributedFiles:
             f"{self.source}: the chunks of {key} do not make up its shape {shape}; restore it",
         )
         for chunk in chunks:
-            require(
-                re.fullmatch(r"\w[\w.-]{0,200}", chunk.file),
-                f"{self._folder / METADATA} points outside its folder, to {chunk.file!r}",
-            )
-            path = self._folder / chunk.file
-            require(
-                path.is_file() and 0 <= chunk.start <= path.stat().st_size - chunk.length,
-                f"{path} is missing or cut off before the end of {key}; fetch it again",
-            )
+            chunk.place.check(self._folder, key)
 
     def _whole_parts(self) -> dict[str, list[_Part]]:
         sections: dict[str, dict[int, _Part]] = {}
@@ -169,19 +188,38 @@ class DistributedFiles:
         return index
 
     def _load_chunk(self, key: str, chunk: _Chunk) -> np.ndarray:
-        torch, path = pickles.import_torch(), self._folder / chunk.file
-        try:
-            with path.open("rb") as file:
-                file.seek(chunk.start)
-                data = io.BytesIO(file.read(chunk.length))
-            tensor = torch.load(data, map_location="cpu", weights_only=True)
-            return pickles.to_numpy(tensor).reshape(chunk.shape)
-        except Exception:  # damaged input makes torch raise nearly every built-in error
-            raise InputError(f"{path} is damaged where it holds {key}; fetch it again") from None
+        array = chunk.place.load(self._folder, key)
+        require(
+            isinstance(array, np.ndarray) and array.size == math.prod(chunk.shape),
+            f"{self._folder / chunk.place.file} is damaged where it holds {key}; fetch it again",
+        )
+        return array.reshape(chunk.shape)
 
 
-def _read_metadata(path: Path) -> dict[str, tuple[Shape, list[_Chunk]]]:
-    """The shape and the chunks of each weight."""
+def common_state(folder: Path) -> dict[str, Any]:
+    """What was saved beside the tensors, such as the arguments and the iteration."""
+    return _load_common(folder, _read_metadata(folder / METADATA)[1])
+
+
+def _load_common(folder: Path, place: _Place | None) -> dict[str, Any]:
+    """Older releases keep it in a file of its own, and newer ones as a list of one, in an entry."""
+    common = None
+    if (folder / "common.pt").exists():
+        common = pickles.load(folder / "common.pt")
+    elif place:
+        place.check(folder, _COMMON_STATE)
+        match place.load(folder, _COMMON_STATE):
+            # PyTorch's default planner wraps the bytes once more.
+            case pickles.Inert(state=(bytes(data), *_)):
+                shards = pickles.loads(data, folder / place.file)
+            case shards:
+                pass
+        common = shards[0] if isinstance(shards, list) and shards else None
+    return common if isinstance(common, dict) else {}
+
+
+def _read_metadata(path: Path) -> tuple[dict[str, tuple[Shape, list[_Chunk]]], _Place | None]:
+    """The shape and the chunks of each weight, and the place of the common state."""
     try:
         with path.open("rb") as file:
             metadata = _Unpickler(file).load().state
@@ -190,13 +228,15 @@ def _read_metadata(path: Path) -> dict[str, tuple[Shape, list[_Chunk]]]:
             for index, place in metadata["storage_data"].items()
         }
 
-        def chunk(key: str, box: dict[str, Any]) -> _Chunk:
-            place = places[key, box["offsets"]]
-            corner, shape = (tuple(map(int, box[field])) for field in ("offsets", "sizes"))
-            file, start, length = place["relative_path"], place["offset"], place["length"]
-            return _Chunk(corner, shape, str(file), int(start), int(length))
+        def place(key: str, corner: Shape | None) -> _Place:
+            found = places[key, corner]
+            return _Place(str(found["relative_path"]), int(found["offset"]), int(found["length"]))
 
-        return {
+        def chunk(key: str, box: dict[str, Any]) -> _Chunk:
+            corner, shape = (tuple(map(int, box[field])) for field in ("offsets", "sizes"))
+            return _Chunk(corner, shape, place(key, box["offsets"]))
+
+        weights = {
             key: (
                 tuple(map(int, entry.state["size"])),
                 [chunk(key, box.state) for box in entry.state["chunks"]],
@@ -206,7 +246,8 @@ def _read_metadata(path: Path) -> dict[str, tuple[Shape, list[_Chunk]]]:
             and names.whole_key(key)
             and not _OPTIMIZER.match(key)
         }
+        return weights, place(_COMMON_STATE, None) if (_COMMON_STATE, None) in places else None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except Exception:  # as above, for pickle
+    except Exception:  # damaged input makes pickle raise nearly every built-in error
         raise InputError(f"{path} is cut off or damaged; fetch it again") from None

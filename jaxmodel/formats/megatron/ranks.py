@@ -61,16 +61,27 @@ def _weights(chunk: dict[Any, Any], path: Path) -> State:
     return state
 
 
+def _rank_files(folder: Path) -> dict[tuple[int, ...], Path]:
+    """Each file, by the numbers in its folder's name."""
+    found = {
+        tuple(int(part) for part in match.groups() if part): path / RANK_FILE
+        for path in sorted(folder.iterdir())
+        if (match := _RANK_FOLDER.fullmatch(path.name))
+    }
+    require(found, f"{folder} has neither mp_rank_* folders nor a .metadata file")
+    return found
+
+
+def common_state(folder: Path) -> dict[str, Any]:
+    """What the first rank saved, such as the arguments and the iteration."""
+    return _Rank.load(next(iter(_rank_files(folder).values()))).saved
+
+
 class RankFiles:
     """The files of one iteration. The parallel sizes follow from the files themselves."""
 
     def __init__(self, folder: Path) -> None:
-        found = {
-            tuple(int(part) for part in match.groups() if part): _Rank.load(path / RANK_FILE)
-            for path in sorted(folder.iterdir())
-            if (match := _RANK_FOLDER.fullmatch(path.name))
-        }
-        require(found, f"{folder} has neither mp_rank_* folders nor a .metadata file")
+        found = {numbers: _Rank.load(path) for numbers, path in _rank_files(folder).items()}
         require(
             len({len(numbers) for numbers in found}) == 1,
             f"{folder} mixes the mp_rank_* folders of two layouts; remove the older ones",
