@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxmodel import console
-from jaxmodel.config import AttentionConfig, ModelConfig
-from jaxmodel.config.rope import DynamicScaling, LongRopeScaling
+from jaxmodel.config import ModelConfig
 from jaxmodel.config.sampling import Sampling
 from jaxmodel.errors import InputError, notice
 from jaxmodel.prompts import checked_text, read_prompts
@@ -45,7 +44,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--rope-length",
         type=console.positive_int,
         metavar="N",
-        help="the length that selects longrope's factors or the dynamic base (default: as stored)",
+        help="pin longrope's factors or the dynamic base to those of this length (default: as "
+        "stored; unless that pins them, each text goes by its own length)",
     )
 
 
@@ -119,8 +119,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_rope_length(given: int | None, config: ModelConfig) -> None:
     """Say so if `--rope-length` changes nothing in this model."""
-    scalings = (branch.rope.scaling for branch in config.branches(AttentionConfig) if branch.rope)
-    if given and not any(isinstance(s, DynamicScaling | LongRopeScaling) for s in scalings):
+    if given and not config.length_scalings:
         notice("--rope-length has no effect: the model has no longrope or dynamic scaling")
 
 

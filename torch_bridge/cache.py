@@ -25,6 +25,7 @@ class Cache:
         length: How many real tokens each row has seen.
         start: Where each row's current document began.
         segment: The segment id of that document.
+        rope_lengths: The length that selects each row's rotary table, in place of `max_length`.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Cache:
         self.length, self.start, self.segment = (
             torch.zeros(batch_size, dtype=torch.int64, device=device) for _ in range(3)
         )
+        self.rope_lengths: Tensor | None = None
         # The host keeps its own account, so that a decoding step never waits for the device.
         self._host_length = np.zeros(batch_size, np.int64)
         self._packed = False

@@ -26,7 +26,7 @@ def load(
         device: "cpu", "npu", "cuda", one of them with an index, or "auto" for the first of an
             NPU, a GPU and the CPU.
         dtype: "float32", "bfloat16" or "float16". Decays, scan states and routers stay float32.
-        rope_length: Overrides the length that selects longrope's factors and the dynamic base.
+        rope_length: Pins longrope's factors and the dynamic base to those of this length.
         plain: Operators that never take their fused path on an NPU, or "all".
         group: A process group whose ranks share the experts. Each loads only its own, and all
             must then make the same calls.

@@ -56,6 +56,10 @@ def _decode(
         order = np.argsort(real, axis=1, kind="stable")[:, -real.sum(1).max() :]
         prompts, real = (np.take_along_axis(x, order, 1) for x in (prompts * real, real))
     cache = model.init_cache(len(prompts), prompts.shape[1] + steps - 1)
+    if model.config.rope_seq_len is None:
+        lengths = np.full(len(prompts), prompts.shape[1]) if real is None else real.sum(1)
+        lengths = sampling.final_lengths(model.config, lengths)
+        cache.rope_lengths = to_tensor(lengths).to(model.device)
     hidden = _prefill(model, prompts, real, cache, sampling.prefill_chunk)
     stops = to_tensor(np.array(sampling.stop_tokens, np.int64)).to(model.device)
     draws = _draws(sampling.seed, len(prompts), model.device)

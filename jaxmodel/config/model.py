@@ -8,6 +8,7 @@ from jaxmodel.config._base import MAX_LAYERS, Config, Length, Positive, Rate, Si
 from jaxmodel.config.dense import AttentionConfig, BranchConfig, MLPConfig, NormConfig
 from jaxmodel.config.moe import MoEConfig
 from jaxmodel.config.patterns import SYMBOLS, parse_pattern
+from jaxmodel.config.rope import LengthScaling
 from jaxmodel.config.ssm import Mamba1Config, Mamba2Config
 from jaxmodel.errors import InputError
 
@@ -65,8 +66,9 @@ class ModelConfig(Config):
         final_norm: True for one like `norm`, false for none, or a config of its own.
         max_length: The longest sequence that the model is meant for; generation stops there.
         learned_positions: Add a learned embedding for each of `max_length` positions.
-        rope_length: The length that selects longrope's factors and the dynamic base, in full
-            passes and caches alike. It is `max_length` by default.
+        rope_length: Pins longrope's factors and the dynamic base to those of this length. Unset,
+            a row or a packed document chooses by its length, a cache by its capacity, and a
+            prompt in `generate` by its length with the new tokens.
         dropout: On the embedding and on each branch's output, in training.
         residual_fp32: Keep the residual in float32 when computing in a 16-bit type.
     """
@@ -125,10 +127,16 @@ class ModelConfig(Config):
         """The norm after the last layer, if there is one."""
         return self.norm if self.final_norm is True else self.final_norm or None
 
+    @functools.cached_property
+    def length_scalings(self) -> tuple[LengthScaling, ...]:
+        """The rotary scalings on which `rope_length` bears."""
+        scalings = (b.rope.scaling for b in self.branches(AttentionConfig) if b.rope)
+        return tuple(dict.fromkeys(s for s in scalings if isinstance(s, LengthScaling)))
+
     @property
-    def rope_seq_len(self) -> int:
-        """The `seq_len` that every rotary table of this model is built for."""
-        return self.rope_length or self.max_length or 0
+    def rope_seq_len(self) -> int | None:
+        """The `seq_len` of every rotary table, or None if each sequence goes by its own."""
+        return self.rope_length if self.length_scalings else 0
 
     def branches(self, kind: type[SomeBranch]) -> Iterator[SomeBranch]:
         """Every branch of one kind, in layer order."""

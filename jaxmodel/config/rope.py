@@ -34,8 +34,12 @@ class DynamicScaling(Config):
 
     def table(self, base: float, width: int, seq_len: int) -> tuple[Frequencies, float]:
         stretch = self.factor * max(seq_len / self.original_length, 1.0) - (self.factor - 1)
-        # A single pair turns at frequency 1 whatever the base.
-        return _plain_frequencies(base * stretch ** (width / max(width - 2, 1)), width), 1.0
+        return _plain_frequencies(base, width) * stretch ** self.exponents(width), 1.0
+
+    @staticmethod
+    def exponents(width: int) -> Float64[np.ndarray, " pairs"]:
+        """The power of the stretch in each frequency: 0 for the first pair, and -1 for the last."""
+        return np.linspace(0, -1, width // 2)
 
 
 class Llama3Scaling(Config):
@@ -117,6 +121,8 @@ class LongRopeScaling(Config):
 
 
 Scaling = LinearScaling | DynamicScaling | Llama3Scaling | YarnScaling | LongRopeScaling
+LengthScaling = DynamicScaling | LongRopeScaling
+"""The scalings whose table depends on the length of the sequence."""
 
 
 class RopeConfig(Config):

@@ -60,6 +60,13 @@ class Sampling(Config):
         notice(f"the model's limit of {limit} tokens ends generation after {limit - longest} more")
         return limit - longest
 
+    def final_lengths(
+        self, config: ModelConfig, lengths: Int[np.ndarray, " batch"]
+    ) -> Int[np.ndarray, " batch"]:
+        """How long each of these prompts may grow, if it runs alone."""
+        wanted = lengths.astype(np.int64) + self.max_new_tokens
+        return wanted.clip(max=config.max_length or 2**31 - 1).astype(np.int32)
+
 
 def _check_prompts(config: ModelConfig, tokens: np.ndarray, mask: np.ndarray | None) -> int:
     """The length of the longest prompt."""

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxmodel.config import AttentionConfig, ModelConfig, RouterConfig
+from jaxmodel.config import AttentionConfig, ModelConfig, RopeConfig, RouterConfig
 from jaxmodel.config._base import Config
 from jaxmodel.config.dense import BranchConfig, NormConfig
 from jaxmodel.config.model import LayerConfig
+from jaxmodel.config.rope import LengthScaling
 from jaxmodel.config.ssm import Mamba2Config
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.stored import StoredModel
@@ -70,7 +71,7 @@ def differences(ours: ModelConfig, theirs: ModelConfig) -> list[Difference]:
             return [Difference(f"layer {index}", mine, other)]
     found = list(_compare("", ours, theirs))
     for mine_layer, other_layer in dict.fromkeys(zip(ours.stack, theirs.stack, strict=True)):
-        found += _compare_layers(mine_layer, other_layer, ours.rope_seq_len, theirs.rope_seq_len)
+        found += _compare_layers(mine_layer, other_layer, ours.rope_length, theirs.rope_length)
     return list({difference.setting: difference for difference in found}.values())
 
 
@@ -80,28 +81,38 @@ def obstacles(ours: ModelConfig, theirs: ModelConfig) -> list[Difference]:
 
 
 def _compare_layers(
-    ours: LayerConfig, theirs: LayerConfig, our_length: int, their_length: int
+    ours: LayerConfig, theirs: LayerConfig, our_length: int | None, their_length: int | None
 ) -> Iterator[Difference]:
     if ours.norm_names != theirs.norm_names:
         yield Difference("shared_norm", ours.shared_norm, theirs.shared_norm)
     for mine, other in zip(ours.branches, theirs.branches, strict=True):
         if isinstance(mine, AttentionConfig) and isinstance(other, AttentionConfig):
-            if mine.rope and other.rope and _same_angles(mine, other, our_length, their_length):
-                other = other.replace(rope=mine.rope.replace(interleaved=other.rope.interleaved))
-            elif mine.rope and mine.rope == other.rope:
+            a, b = mine.rope, other.rope
+            if a and b and _same_angles(a, b, our_length, their_length):
+                other = other.replace(rope=a.replace(interleaved=b.interleaved))
+            elif a and b and b.scaling and not _same_angles(a, a, our_length, their_length):
                 yield Difference("rope_length", our_length, their_length)
         yield from _compare(f"{mine.kind}.", mine, other)
 
 
 def _same_angles(
-    ours: AttentionConfig, theirs: AttentionConfig, our_length: int, their_length: int
+    ours: RopeConfig, theirs: RopeConfig, our_length: int | None, their_length: int | None
 ) -> bool:
-    """Whether the rotary tables agree to float32's last place, however they are spelled."""
-    if not (ours.rope and theirs.rope and ours.rope.width == theirs.rope.width):
+    """Whether the tables agree to float32's last place at every length, however they are spelled.
+
+    A table is constant up to its original length. From there on it is constant too, or its
+    stretch is linear in the length, so two more lengths settle it.
+    """
+    if ours.width != theirs.width:
         return False
-    mine: tuple = ours.rope.table(ours.head_dim, our_length)
-    other: tuple = theirs.rope.table(theirs.head_dim, their_length)
-    return all(np.allclose(a, b, rtol=2e-7, atol=0) for a, b in zip(mine, other, strict=True))
+    scalings = (rope.scaling for rope in (ours, theirs))
+    originals = [s.original_length for s in scalings if isinstance(s, LengthScaling)]
+    for length in (1, *(n for start in originals for n in (start, start + 1, 2 * start + 1))):
+        mine: tuple = ours.table(ours.width, our_length or length)
+        other: tuple = theirs.table(theirs.width, their_length or length)
+        if not all(np.allclose(a, b, rtol=2e-7, atol=0) for a, b in zip(mine, other, strict=True)):
+            return False
+    return True
 
 
 def _compare(prefix: str, ours: Config, theirs: Config) -> Iterator[Difference]:
@@ -130,6 +141,8 @@ def _values(config: Config) -> dict[str, Any]:
         case Mamba2Config(norm=False):
             values = {name: value for name, value in values.items() if not name.startswith("norm_")}
         case RouterConfig():
+            if config.capacity_factor:
+                values |= {"drop_policy": config.drop_policy, "micro_batch": config.micro_batch}
             if config.groups == config.top_groups:
                 values |= {"groups": None, "top_groups": None}
             if config.score == "softmax" and not values["groups"]:

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import DynamicScaling, ModelConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.errors import InputError, notice
 from jaxmodel.files import require_version, write_json
-from jaxmodel.formats.assets import read_assets, write_assets
-from jaxmodel.formats.stored import StoredModel
+from jaxmodel.formats.assets import read_assets, read_origin, write_assets
+from jaxmodel.formats.stored import Assets, StoredModel, pinned
 from jaxmodel.formats.tensors import Shape, Tensors, open_tensors, write_tensors
 
-VERSION = 1
+VERSION = 2
 
 
 def matches(settings: dict[str, Any]) -> bool:
@@ -32,7 +32,33 @@ def read_config(settings: dict[str, Any]) -> ModelConfig:
 def read(folder: Path, settings: dict[str, Any], config: ModelConfig) -> StoredModel:
     tensors = open_tensors(folder)
     tensors.check(_shapes(config))
-    return StoredModel(config, lambda name: np.array(tensors.read(name)), read_assets(folder))
+    assets = read_assets(folder)
+    if settings["version"] == 1:
+        config = upgrade_v1(config, assets)
+    return StoredModel(config, lambda name: np.array(tensors.read(name)), assets)
+
+
+def upgrade_v1(config: ModelConfig, assets: Assets) -> ModelConfig:
+    """What a config that was stored in version 1, beside these files, says in today's terms."""
+    return _upgrade_rope_length(config, imported="model_type" in read_origin(assets))
+
+
+def _upgrade_rope_length(config: ModelConfig, *, imported: bool) -> ModelConfig:
+    """Version 1 always fixed the rotary tables: at `rope_length`, or else at `max_length`.
+
+    A Hugging Face import got its original length there, which nobody chose, and with dynamic
+    scaling also as its limit. Every other model stays pinned to the length that it had.
+    """
+    if not config.length_scalings:
+        return config
+    first = min(config.length_scalings, key=lambda scaling: scaling.original_length)
+    original = first.original_length
+    if imported and isinstance(first, DynamicScaling) and config.max_length == original:
+        length = None if config.rope_length == original else config.rope_length
+        return config.replace(rope_length=length, max_length=None)
+    if imported and config.rope_length == original:
+        return config.replace(rope_length=None)
+    return pinned(config, config.rope_length or config.max_length or original)
 
 
 def write(stored: StoredModel, folder: Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import DynamicScaling, ModelConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,4 +34,16 @@ class StoredModel:
         """The same weights under a config with this `rope_length`, if one is given."""
         if rope_length is None:
             return self
-        return dataclasses.replace(self, config=self.config.replace(rope_length=rope_length))
+        return dataclasses.replace(self, config=pinned(self.config, rope_length))
+
+
+def pinned(config: ModelConfig, rope_length: int) -> ModelConfig:
+    """The config with its rotary tables fixed at a length, which dynamic scaling then reaches.
+
+    Other formats give one number for both the limit and where dynamic scaling starts.
+    """
+    config = config.replace(rope_length=rope_length)
+    starts = [s.original_length for s in config.length_scalings if isinstance(s, DynamicScaling)]
+    if config.max_length in starts and not config.learned_positions:
+        return config.replace(max_length=max(rope_length, config.max_length or 0))
+    return config

@@ -23,6 +23,7 @@ class Cache:
         start: Where each row's current document began.
         segment: The segment id of that document.
         overflowed: True once any row has passed `max_length`. Results are then NaN.
+        rope_lengths: The length that selects each row's rotary table, in place of `max_length`.
     """
 
     states: Any
@@ -31,6 +32,7 @@ class Cache:
     segment: Int[Array, " batch"]
     overflowed: Bool[Array, ""]
     max_length: int = dataclasses.field(metadata={"static": True})
+    rope_lengths: Int[Array, " batch"] | None = None
 
 
 def zero_state(spec: StateSpec, batch_size: int, mesh: Mesh | None, repeats: int = 1) -> Array:

@@ -5,6 +5,7 @@ and holes then all look alike, and no causal branch needs a mask.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +64,9 @@ class Inputs(NamedTuple):
 class Call:
     """Builds the `Context` of one call, and turns the branches' result into the caller's."""
 
-    def __init__(self, inputs: Inputs, shape: tuple[int, ...], **settings: Any) -> None:
+    def __init__(
+        self, inputs: Inputs, shape: tuple[int, ...], *, rope_seq_len: int | None, **settings: Any
+    ) -> None:
         batch, seq = shape[:2]
         cache = self._cache = inputs.cache
         self._order = lengths = None
@@ -96,8 +99,12 @@ class Call:
             segment_ids=segment_ids,
             past=Past(starts[:, 0], length, restarts) if cache else None,
             key=inputs.key,
+            rope_seq_len=rope_seq_len or 0,
             **settings,
         )
+        if rope_seq_len is None:
+            own = _sequence_lengths(inputs, self.context)
+            self.context = dataclasses.replace(self.context, rope_seq_len=own)
 
     def enter(self, x: Shaped[Array, "batch seq ..."]) -> Shaped[Array, "batch seq ..."]:
         """Move each row's real tokens to its front."""
@@ -123,6 +130,22 @@ class Call:
             self._cache, states=states, overflowed=overflowed, **self._after
         )
         return Result(jnp.where(overflowed, jnp.nan, hidden), cache, aux)
+
+
+def _sequence_lengths(inputs: Inputs, context: Context) -> int | Int[Array, "batch #seq"]:
+    """How long the sequence is that each token belongs to.
+
+    On a cache that is how long it may grow, since the keys there cannot be turned again.
+    """
+    if cache := inputs.cache:
+        return cache.max_length if cache.rope_lengths is None else cache.rope_lengths[:, None]
+    real = jnp.ones(context.positions.shape, bool) if context.mask is None else context.mask
+    if (ids := context.segment_ids) is not None:
+        counts = jax.vmap(functools.partial(jnp.bincount, length=ids.shape[1] + 1))
+        return _take(counts(ids, real.astype(jnp.int32)), ids)
+    if inputs.mask is None and inputs.positions is None:
+        return real.shape[1]
+    return jnp.where(real, context.positions, 0).max(1, keepdims=True) + 1
 
 
 def _take(x: Array, order: Array) -> Array:

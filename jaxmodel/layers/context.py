@@ -49,6 +49,7 @@ class Context:
             causal branch needs this only to update its state. None means no padding.
         segment_ids: They never decrease along a row, and padding repeats the last real id. The
             first document of a row continues the cache.
+        rope_seq_len: The length that selects each token's rotary table.
     """
 
     positions: Int[Array, "batch seq"]
@@ -56,7 +57,7 @@ class Context:
     lengths: Int[Array, " batch"] | None = None
     segment_ids: Int[Array, "batch seq"] | None = None
     past: Past | None = None
-    rope_seq_len: int = 0
+    rope_seq_len: int | Int[Array, "batch #seq"] = 0
     train: bool = False
     key: PRNGKeyArray | None = None
     taps: bool = False

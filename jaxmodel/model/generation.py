@@ -1,5 +1,6 @@
 """Generation: a compiled prefill, then a compiled loop that decodes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -46,6 +47,10 @@ def generate(
     noise = (np.uint32(sampling.seed), np.float32(sampling.temperature))
     room = _rounded(int(real.sum(1).max()) + steps, _SMALLEST_CACHE)
     cache, last = model.init_cache(len(prompts), room), np.zeros(len(prompts), np.int32)
+    if model.config.rope_seq_len is None:
+        lengths = sampling.final_lengths(model.config, real.sum(1))
+        placed = jax.device_put(lengths, cache.length.sharding if model.mesh else None)
+        cache = dataclasses.replace(cache, rope_lengths=placed)
     for start in range(0, prompts.shape[1], sampling.prefill_chunk):
         piece = [x[:, start : start + sampling.prefill_chunk] for x in (prompts, real)]
         width = piece[0].shape[1]

@@ -12,8 +12,8 @@ from jaxmodel.formats.megatron import rope_config
 from jaxmodel.formats.stored import StoredModel
 from tests.support import UPSTREAM, assert_close, upstream
 from torch_bridge.layers import routing
-from torch_bridge.layers.attention import Rotary
 from torch_bridge.layers.call import Call
+from torch_bridge.layers.rotary import Rotary
 from torch_bridge.ops import Operators
 
 CPU = torch.device("cpu")

@@ -57,11 +57,9 @@ def test_a_window_that_is_switched_off_is_accepted():
     assert read_config(keys) == read_config({"model_type": "qwen2"})
 
 
-def test_unknown_keys_and_longropes_choice_are_noted():
+def test_unknown_keys_are_noted():
     with pytest.warns(Notice, match="does not use: rope_thetta"):
         read_config({"model_type": "llama", "rope_thetta": 5})
-    with pytest.warns(Notice, match="short factors.* up to 16 tokens"):
-        read_config({"model_type": "phi3", "hidden_size": 24} | FAMILIES["phi3"])
 
 
 @pytest.mark.parametrize("text", ["Infinity", '{"__float__": "Infinity"}', '"inf"', "1e999"])

@@ -48,7 +48,7 @@ EXPORTS = {
         "qwen3",
     ),
     "zero-centred": (model(norm={"zero_centered": True}), "llama"),
-    "long factors": (model(attention=scaled("longrope", **FACTORS), max_length=64), "llama"),
+    "long factors": (model(attention=scaled("longrope", **FACTORS), rope_length=64), "llama"),
     "stretched base": (model(attention=scaled("dynamic", factor=2), max_length=64), "llama"),
     "experts": (model("*E"), "mixtral"),
     "renormalised": (

@@ -207,8 +207,8 @@ def test_json_as_windows_saves_it(sharded, encoding):
 def test_a_newer_version_and_an_unknown_key(folder):
     edit(folder / "config.json", lambda keys: keys["model"].update(hiden_size=3))
     refused(folder, r"config\.json: unknown key 'hiden_size'")
-    edit(folder / "config.json", lambda keys: keys.update(version=2))
-    refused(folder, "format version 2.*upgrade jaxmodel")
+    edit(folder / "config.json", lambda keys: keys.update(version=99))
+    refused(folder, "format version 99.*upgrade jaxmodel")
 
 
 def test_paths_as_people_type_them(tmp_path, monkeypatch):

@@ -55,6 +55,9 @@ def check_properties(config, boundary, cuts):
     if any(moe.router.capacity_factor for moe in config.branches(MoEConfig)):
         return  # A capacity depends on the other tokens of a call.
 
+    if config.rope_seq_len is None:  # A cache turns every document as one of its own capacity.
+        want = build(config.replace(rope_length=LENGTH))(TOKENS, segment_ids=packed).logits
+
     cuts = np.array([[0] * 3, *np.sort(cuts, axis=0), [LENGTH] * 3])
     for name, call, owner in (("JAX", in_jax, model), ("PyTorch", in_torch, twin)):
         pieces = in_pieces(call, owner.init_cache(3, LENGTH), cuts, packed)

@@ -1,48 +1,15 @@
 """Causal grouped-query attention, with rotary embeddings and a cache written in place."""
 
-from collections.abc import Callable
-from typing import Self
-
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
-from jaxmodel.config import AttentionConfig, RopeConfig
+from jaxmodel.config import AttentionConfig
 from torch_bridge.cache import State
 from torch_bridge.layers.call import Call
 from torch_bridge.layers.dense import Aux, Branch, Hidden, Norm
+from torch_bridge.layers.rotary import Heads, Rotary
 from torch_bridge.layers.weights import Source, scaled
-from torch_bridge.ops import Operators
-
-Heads = Float[Tensor, "batch seq heads width"]
-
-
-class Rotary(nn.Module):
-    """One rotary config's frequencies. Layers with equal ones share a call's cos and sin."""
-
-    frequencies: Tensor
-
-    def __init__(
-        self, ops: Operators, config: RopeConfig, head_dim: int, seq_len: int, device: torch.device
-    ) -> None:
-        super().__init__()
-        frequencies, self._magnitude = config.table(head_dim, seq_len)
-        self._ops, self._interleaved, self._key = ops, config.interleaved, frequencies.tobytes()
-        self.register_buffer("frequencies", torch.tensor(frequencies).to(device), persistent=False)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow a move, but no cast: a 16-bit frequency is radians off at position 4096."""
-        self.frequencies = self.frequencies.to(fn(self.frequencies).device)
-        return self
-
-    def forward(self, x: Heads, call: Call) -> Heads:
-        if self._key not in call.shared:
-            angles = call.positions.unsqueeze(-1).float() * self.frequencies
-            call.shared[self._key] = angles.cos(), angles.sin()
-        cos, sin = call.shared[self._key]
-        return self._ops.rotary(
-            x, cos, sin, interleaved=self._interleaved, magnitude=self._magnitude
-        )
 
 
 class Attention(Branch[AttentionConfig]):
@@ -55,7 +22,7 @@ class Attention(Branch[AttentionConfig]):
         self._norms = config.qk_norm and [
             Norm(self.ops, self._own, name, config.qk_norm) for name in ("q_norm", "k_norm")
         ]
-        self.rotary = config.rope and Rotary(
+        self._rotary = config.rope and Rotary(
             self.ops, config.rope, config.head_dim, source.config.rope_seq_len, source.device
         )
 
@@ -73,9 +40,8 @@ class Attention(Branch[AttentionConfig]):
             q, k = qk.split_with_sizes(sizes, 2)
             k = scaled(k, config.key_scale)
             qk = torch.cat([self._norms[0](q), self._norms[1](k)] if self._norms else [q, k], 2)
-        if config.rope:
-            assert self.rotary
-            qk = self.rotary(qk, call)
+        if self._rotary:
+            qk = self._rotary(qk, call)
         q, k = qk.split_with_sizes(sizes, 2)
         if state is not None:
             k, v = _append(state["keys"], k, call), _append(state["values"], v, call)

@@ -55,6 +55,7 @@ class Call:
         self._order: Tensor | None = None
         self._starts: Tensor | None = None
         self._past: Tensor | None = None
+        self._cache = cache
 
         mask = self._checked("mask", mask)
         segment_ids = self._checked("segment_ids", segment_ids)
@@ -152,6 +153,24 @@ class Call:
         if self._positions is not None:
             return self._positions
         return self._indices if self._starts is None else self._indices - self._starts
+
+    @cached_property
+    def sequence_lengths(self) -> int | Int[Tensor, "batch #seq"]:
+        """How long the sequence is that each token belongs to.
+
+        On a cache that is how long it may grow, since the keys there cannot be turned again.
+        """
+        if (cache := self._cache) is not None:
+            return cache.max_length if cache.rope_lengths is None else cache.rope_lengths[:, None]
+        if self.segment_ids is not None:
+            numbers = self.segment_ids.long()
+            real = torch.ones_like(numbers) if self.mask is None else self.mask.long()
+            counts = numbers.new_zeros(self.batch, self.seq + 1).scatter_add(1, numbers, real)
+            return counts.gather(1, numbers)
+        if self.mask is None and self._positions is None:
+            return self.seq
+        used = self.positions if self.mask is None else self.positions * self.mask
+        return used.amax(1, keepdim=True) + 1
 
     @cached_property
     def mask(self) -> Bool[Tensor, "batch seq"] | None:

@@ -68,7 +68,7 @@ class Operators(Chooser):
         sin: Float[Tensor, "#batch seq pairs"],
         *,
         interleaved: bool = False,
-        magnitude: float = 1.0,
+        magnitude: float | Float[Tensor, "#batch #seq 1 1"] = 1.0,
     ) -> Float[Tensor, "batch seq heads width"]:
         """Turn the first `2 * pairs` channels of each head, and multiply them by `magnitude`.
 
@@ -77,8 +77,8 @@ class Operators(Chooser):
         width = 2 * cos.shape[-1]
         whole = width == x.shape[-1]
         turned = self._run("rotary", x if whole else x[..., :width], cos, sin, interleaved)
-        if magnitude != 1:
-            turned = turned * magnitude
+        if isinstance(magnitude, Tensor) or magnitude != 1:
+            turned = (turned * magnitude).to(x.dtype)
         return turned if whole else torch.cat([turned, x[..., width:]], -1)
 
     def swiglu(

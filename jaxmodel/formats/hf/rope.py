@@ -1,6 +1,7 @@
 """Rotary settings, in transformers 4's spelling and in 5's."""
 
 import dataclasses
+import math
 from typing import Any
 
 from jaxmodel.config import (
@@ -12,13 +13,15 @@ from jaxmodel.config import (
     YarnScaling,
 )
 from jaxmodel.config._base import require
-from jaxmodel.config.rope import Scaling
+from jaxmodel.config.rope import LengthScaling, Scaling
 from jaxmodel.formats.hf.family import Fields
 from jaxmodel.formats.settings import Settings
 
 _TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 _ORIGINAL = "original_max_position_embeddings"
 _PARTIAL = "partial_rotary_factor"
+_LONGEST = "max_position_embeddings"
+_MSCALES = ("short_mscale", "long_mscale")  # vLLM reads these, and no `attention_factor`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,14 +66,8 @@ class Rope:
             "attention.rope.interleaved": self.interleaved,
             "attention.rope.scaling": scaling,
         }
-        if isinstance(scaling, LongRopeScaling):
-            # transformers chooses by each input's length. Ours is fixed, so follow short inputs.
-            read["rope_length"] = length = scaling.original_length
-            if scaling.long_factors != scaling.short_factors:
-                settings.notes.append(
-                    f"longrope uses its short factors, as transformers does up to {length} tokens; "
-                    "for longer texts, load the model with a larger rope_length"
-                )
+        if isinstance(scaling, DynamicScaling):
+            read["max_length"] = _window(settings, scaling.original_length)
         return read
 
     def _read_scaling(self, settings: Settings, rope: Settings, longest: int) -> Scaling | None:
@@ -98,6 +95,9 @@ class Rope:
         magnitude = rope.number(
             "attention_factor", LongRopeScaling.gain(factor * original, original)
         )
+        for key in _MSCALES:
+            if not math.isclose(rope.number(key, magnitude), magnitude):
+                rope.refuse(key, f"a magnitude other than transformers' {magnitude:g}")
         return LongRopeScaling(
             long_factors=rope.numbers("long_factor"),
             short_factors=rope.numbers("short_factor"),
@@ -112,7 +112,12 @@ class Rope:
         if rope is None:
             return keys
         head_dim, length = fields["attention.head_dim"], fields["rope_length"]
-        scaling = _scaling_keys(rope, length or fields["max_length"] or 0)
+        longest = fields["max_length"]
+        if isinstance(rope.scaling, LengthScaling):
+            keys[_LONGEST] = longest = _longest(rope.scaling, length, longest)
+        scaling = _scaling_keys(rope, length, longest)
+        if scaling["rope_type"] == "longrope":
+            keys[_ORIGINAL] = scaling[_ORIGINAL]  # transformers 4 looks for it only here.
         if self.phi3:
             require(
                 scaling["rope_type"] in ("default", "longrope"),
@@ -122,18 +127,30 @@ class Rope:
                 not rope.scaling or head_dim * fields["attention.heads"] == fields["hidden_size"],
                 f"attention.head_dim is {head_dim}, where with longrope it has hidden_size / heads",
             )
-            keys[_ORIGINAL] = scaling.get(_ORIGINAL, fields["max_length"] or 4096)
-        if isinstance(rope.scaling, DynamicScaling) and scaling["rope_type"] == "dynamic":
-            keys["max_position_embeddings"] = rope.scaling.original_length
+            keys.setdefault(_ORIGINAL, longest or 4096)
         shared = {"rope_theta": scaling.pop("rope_theta", rope.base)}
         if self.partial is not None:
             # They round the product down, so a share that falls just short would lose a channel.
             share = rope.width / head_dim
             shared[_PARTIAL] = share if int(head_dim * share) == rope.width else share + 1e-9
         keys |= shared | {"rope_parameters": scaling | shared}
-        if scaling["rope_type"] != "default":
+        if self.phi3 and scaling["rope_type"] == "longrope" and "attention_factor" not in scaling:
+            # Phi-3 in transformers 4 refuses any other key.
+            lists = {key: scaling[key] for key in ("short_factor", "long_factor")}
+            keys["rope_scaling"] = {"type": "longrope"} | lists
+        elif scaling["rope_type"] != "default":
             keys["rope_scaling"] = scaling | shared | {"type": scaling["rope_type"]}
         return keys
+
+
+def _window(settings: Settings, original: int) -> int | None:
+    """The limit under dynamic scaling, which starts at `max_position_embeddings` and has no end.
+
+    Only a sliding window sets one, since attention here has none.
+    """
+    if settings.raw("sliding_window") is None or not settings.raw("use_sliding_window", True):
+        return None
+    return max(settings.length("sliding_window"), original)
 
 
 def _read_yarn(rope: Settings, factor: float, original: int) -> YarnScaling:
@@ -154,12 +171,22 @@ def _read_yarn(rope: Settings, factor: float, original: int) -> YarnScaling:
     )
 
 
-def _scaling_keys(rope: RopeConfig, length: int) -> dict[str, Any]:
-    """The scaling as it acts at our fixed `length`. transformers would choose by each input's."""
+def _longest(scaling: LengthScaling, length: int | None, limit: int | None) -> int:
+    """`max_position_embeddings`: where dynamic scaling starts, or else how far the model goes."""
+    original = scaling.original_length
+    if isinstance(scaling, DynamicScaling):
+        return (limit or max(length, original)) if length else original
+    return limit or max(length or original, round(original * max(scaling.long_factors)))
+
+
+def _scaling_keys(rope: RopeConfig, length: int | None, longest: int) -> dict[str, Any]:
+    """The scaling. Pinned to a `length`, it is written to give every input that one's table."""
     scaling = rope.scaling
     keys: dict[str, Any] = {"rope_type": scaling.kind if scaling else "default"}
     match scaling:
-        case DynamicScaling() if length > scaling.original_length:
+        case DynamicScaling() if length and length <= scaling.original_length:
+            return {"rope_type": "default"}
+        case DynamicScaling() if length:
             frequencies, _ = scaling.table(rope.base, rope.width, length)
             base = float(frequencies[1] ** (-rope.width / 2)) if rope.width > 2 else rope.base
             return {"rope_type": "default", "rope_theta": base}
@@ -175,9 +202,22 @@ def _scaling_keys(rope: RopeConfig, length: int) -> dict[str, Any]:
             keys["attention_factor"] = scaling.magnitude or scaling.gain(scaling.factor)
             keys[_ORIGINAL] = scaling.original_length
         case LongRopeScaling():
-            long = length > scaling.original_length
-            keys["long_factor"] = list(scaling.long_factors)
-            keys["short_factor"] = list(scaling.long_factors if long else scaling.short_factors)
-            keys["attention_factor"] = scaling.long_magnitude if long else scaling.short_magnitude
-            keys[_ORIGINAL] = scaling.original_length
+            keys |= _longrope_keys(scaling, length, longest)
+    return keys
+
+
+def _longrope_keys(scaling: LongRopeScaling, length: int | None, longest: int) -> dict[str, Any]:
+    original = scaling.original_length
+    short = scaling.short_factors, scaling.short_magnitude
+    long = scaling.long_factors, scaling.long_magnitude
+    if length:
+        short = long = long if length > original else short
+    require(
+        short[1] == long[1],
+        f"longrope has the magnitudes {short[1]:g} and {long[1]:g}, where it has one for both "
+        "lists (--rope-length pins one list)",
+    )
+    keys = {"short_factor": list(short[0]), "long_factor": list(long[0]), _ORIGINAL: original}
+    if not math.isclose(long[1], scaling.gain(longest, original), rel_tol=1e-12):
+        keys |= dict.fromkeys(("attention_factor", *_MSCALES), long[1])
     return keys
