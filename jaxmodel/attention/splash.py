@@ -22,8 +22,6 @@ def splash_attention(
     v: Float[Array, "batch kv_heads seq head_dim"],
     segment_ids: Int[Array, "batch seq"] | None,
     mesh: Mesh | None,
-    *,
-    interpret: bool = False,
 ) -> Float[Array, "batch heads seq head_dim"]:
     """Causal attention of scaled queries. Under `cp`, each shard gathers the keys and values."""
     sizes, length = mesh_sizes(mesh), q.shape[2]
@@ -43,7 +41,6 @@ def splash_attention(
             block_sizes=splash.BlockSizes(**blocks),
             head_shards=1,
             q_seq_shards=sizes.cp,
-            interpret=interpret,
         )
 
     def local(kernel: Callable, *arrays: Any) -> Array:

@@ -42,19 +42,19 @@ def _clear_tail(y: Array, sizes: Array) -> Array:
     return jnp.where(jnp.arange(len(y))[:, None] < sizes.sum(), y, 0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _product(x: Array, weights: Array, sizes: Array, height: int, interpret: bool) -> Array:
-    return _clear_tail(_kernel("gmm", x, weights, sizes, height, interpret=interpret), sizes)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _product(x: Array, weights: Array, sizes: Array, height: int) -> Array:
+    return _clear_tail(_kernel("gmm", x, weights, sizes, height), sizes)
 
 
-def _forward(x: Array, weights: Array, sizes: Array, height: int, interpret: bool) -> tuple:
-    return _product(x, weights, sizes, height, interpret), (x, weights, sizes)
+def _forward(x: Array, weights: Array, sizes: Array, height: int) -> tuple:
+    return _product(x, weights, sizes, height), (x, weights, sizes)
 
 
-def _backward(height: int, interpret: bool, inputs: tuple, dy: Array) -> tuple:
+def _backward(height: int, inputs: tuple, dy: Array) -> tuple:
     x, weights, sizes = inputs
-    dx = _kernel("gmm", dy, weights, sizes, height, transpose_rhs=True, interpret=interpret)
-    dw = _kernel("tgmm", x.T, dy, sizes, height, interpret=interpret)
+    dx = _kernel("gmm", dy, weights, sizes, height, transpose_rhs=True)
+    dw = _kernel("tgmm", x.T, dy, sizes, height)
     return _clear_tail(dx, sizes), dw, None
 
 
@@ -65,11 +65,9 @@ def megablox_matmul(
     x: Float[Array, "rows inputs"],
     weights: Float[Array, "groups inputs outputs"],
     sizes: Int[Array, " groups"],
-    *,
-    interpret: bool = False,
 ) -> Float[Array, "rows outputs"]:
-    """`grouped_matmul` for any sizes. With `interpret`, the kernels run on a CPU."""
+    """`grouped_matmul` for any sizes."""
     rows, height = len(x), _row_tile(len(x), len(weights))
     dtype = x.dtype if x.dtype == jnp.bfloat16 else jnp.float32  # They have no float16.
     padded = jnp.pad(x.astype(dtype), ((0, -rows % height), (0, 0)))
-    return _product(padded, weights.astype(dtype), sizes, height, interpret)[:rows].astype(x.dtype)
+    return _product(padded, weights.astype(dtype), sizes, height)[:rows].astype(x.dtype)

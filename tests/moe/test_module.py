@@ -8,9 +8,9 @@ import pytest
 from jaxmodel.config import MLPConfig, MoEConfig
 from jaxmodel.moe.decoding import apply_directly
 from jaxmodel.moe.grouped import expert_mlp
-from jaxmodel.moe.megablox import megablox_matmul
 from tests.moe.support import HIDDEN, build, compile_stacked_decoding, moe_config, noise
 from tests.support import assert_close
+from tests.tpu.support import interpreter
 
 RELU2 = MLPConfig(width=10, activation="relu2", gated=False, bias=True)
 SHAPES = {"up": (4, 13, 10), "up_bias": (4, 10), "down": (4, 10, 13), "down_bias": (4, 13)}
@@ -23,14 +23,13 @@ def relu2_expert(x, expert):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
-def test_sorted_rows_on_each_platform(platform, monkeypatch):
-    monkeypatch.setattr(
-        "jaxmodel.moe.grouped.megablox_matmul", lambda *x: megablox_matmul(*x, interpret=True)
-    )
+def test_sorted_rows_on_each_platform(platform):
     x, sizes = noise(20, 13), np.array([6, 0, 11, 1], np.int32)
-    y = expert_mlp(WEIGHTS, x, sizes, config=RELU2, platform=platform)
+    with interpreter():
+        y = np.asarray(expert_mlp(WEIGHTS, x, sizes, config=RELU2, platform=platform))
     want = [relu2_expert(x[row], e) for row, e in enumerate(np.repeat(range(4), sizes))]
     assert_close(y[:18], want, 1e-5)
+    assert np.isfinite(y).all()
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])

@@ -20,7 +20,7 @@ from tests.moe.support import compile_stacked_decoding
 HIDDEN, WIDTH, TOKENS = 1280, 1400, 1024
 
 
-def training(devices, placement):
+def traced(devices, placement):
     mesh, shape = make_mesh(tp=2, ep=2, devices=devices), (2, TOKENS // 2, HIDDEN)
     moe = MoEConfig(expert=MLPConfig(width=WIDTH), placement=placement)
     module = MoE._from_source(
@@ -31,7 +31,11 @@ def training(devices, placement):
     )
     x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding(mesh, RESIDUAL, shape))
     step = jax.value_and_grad(lambda module, x: jnp.square(module(x)).sum(), (0, 1))
-    program = list(executed(jax.jit(step).lower(module, x).compile().as_text()))
+    return jax.jit(step).trace(module, x)
+
+
+def training(devices, placement):
+    program = list(executed(traced(devices, placement).lower().compile().as_text()))
     collectives = collectives_of(program, MeshConfig(tp=2, ep=2))
     return {
         "kernels": [op.name.split(".")[0] for op, _ in program if "tpu_custom_call" in op.rest],

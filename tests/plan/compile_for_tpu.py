@@ -46,22 +46,27 @@ def summary(text):
     }
 
 
+def replicated(mesh, shape, dtype):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+
+
+def cached_step(config, mesh, length):
+    """A traced call that adds `length` tokens to each row of a cache."""
+    model = abstract_model(config, mesh=mesh, dtype="bfloat16")
+    cache = jax.eval_shape(lambda: model.init_cache(8, 128))
+    step = jax.jit(lambda model, tokens, cache: model(tokens, cache=cache))
+    return step.trace(model, replicated(mesh, (8, length), jnp.int32), cache)
+
+
 def main(name):
     topology = Topology.parse(name)
     mesh = jaxmodel.make_mesh(tp=2, ep=2, devices=topology.devices())
-    model = abstract_model(RUN.model, mesh=mesh, dtype="bfloat16")
-
-    def shaped(shape, dtype):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
-
-    cache = jax.eval_shape(lambda: model.init_cache(8, 128))
-    decode = jax.jit(lambda model, tokens, cache: model(tokens, cache=cache))
-    decoding = decode.lower(model, shaped((8, 1), jnp.int32), cache).compile().as_text()
+    decoding = cached_step(RUN.model, mesh, 1).lower().compile().as_text()
 
     def looped(x, weights):
         return jax.lax.scan(lambda x, w: (jnp.einsum("bij,bjk->bik", x, w), None), x, weights)[0]
 
-    operands = shaped((3, 256, 128), jnp.bfloat16), shaped((7, 3, 128, 128), jnp.bfloat16)
+    operands = [replicated(mesh, x, jnp.bfloat16) for x in ((3, 256, 128), (7, 3, 128, 128))]
     loop = hlo.executed(jax.jit(looped).lower(*operands).compile().as_text())
     result = {
         "training": summary(compile_plan(RUN, topology).hlo),

@@ -14,7 +14,7 @@ from jaxmodel.plan.topology import Topology
 from jaxmodel.sharding import make_mesh
 
 
-def compiled(mesh, dtype, batch, length, heads, groups, **options):
+def traced(mesh, dtype, batch, length, heads, groups, **options):
     def shaped(*shape, dtype=dtype):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
 
@@ -29,7 +29,16 @@ def compiled(mesh, dtype, batch, length, heads, groups, **options):
     inputs = {"x": x, "dt": shaped(batch, length, heads), "initial_state": state}
     inputs |= dict.fromkeys("BC", shaped(batch, length, groups, 128))
     inputs |= dict.fromkeys("AD", shaped(heads, dtype="float32"))
-    return jax.jit(run).lower(inputs, shaped(batch, length, dtype="int32"), (x, state)).compile()
+    return jax.jit(run).trace(inputs, shaped(batch, length, dtype="int32"), (x, state))
+
+
+def pallas_programs(devices):
+    one, four = make_mesh(devices=devices), make_mesh(cp=2, tp=2, devices=devices)
+    return [
+        traced(four, "bfloat16", 2, 1000, 32, 1, implementation="pallas"),
+        # The largest blocks that the kernels take, which must fit in VMEM.
+        traced(one, "float32", 1, 1024, 16, 2, implementation="pallas", chunk_size=1024),
+    ]
 
 
 def kernels(program):
@@ -39,16 +48,10 @@ def kernels(program):
 
 def main(topology, task):
     devices = Topology.parse(topology).devices()
-    one, four = make_mesh(devices=devices), make_mesh(cp=2, tp=2, devices=devices)
     if task == "memory":
-        program = compiled(one, "float32", 2, 4096, 64, 8, chunk_size=256)
-        return program.memory_analysis().temp_size_in_bytes
-    programs = [
-        compiled(four, "bfloat16", 2, 1000, 32, 1, implementation="pallas"),
-        # The largest blocks that the kernels take, which must fit in VMEM.
-        compiled(one, "float32", 1, 1024, 16, 2, implementation="pallas", chunk_size=1024),
-    ]
-    return [kernels(program) for program in programs]
+        program = traced(make_mesh(devices=devices), "float32", 2, 4096, 64, 8, chunk_size=256)
+        return program.lower().compile().memory_analysis().temp_size_in_bytes
+    return [kernels(program.lower().compile()) for program in pallas_programs(devices)]
 
 
 if __name__ == "__main__":

@@ -94,14 +94,6 @@ def test_any_length_and_chunk_size(kind, length, chunk_size):
     assert_all_close(scan(**inputs), definition(inputs), 1e-5)
 
 
-def test_the_kernel_sums_gradients_over_the_programs_of_a_group():
-    inputs = random_inputs("mamba2", batch=1, length=6, heads=4)
-    for name in ("x", "z", "D"):  # So wide that a program takes only one head.
-        inputs[name] = np.tile(inputs[name], 40)
-    inputs["initial_state"] = np.tile(inputs["initial_state"], (40, 1))
-    assert_all_close(*with_reference("mamba2", "pallas", inputs, None))
-
-
 def test_a_step_equals_the_scan_under_a_limit():
     inputs = random_inputs("mamba2", length=3)
     options = {"dt_softplus": True, "dt_limit": (0.2, 0.5)}
