@@ -1,0 +1,91 @@
+"""From messages to a model's tokens."""
+
+import datetime
+import functools
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+
+from jaxmodel.formats.chat.escaping import MARK, Escaper, unescaping
+from jaxmodel.formats.chat.forms import QUESTION, TEXT, Forms, Shape, text_of
+from jaxmodel.formats.chat.template import ChatTemplate, Message, Variables
+from jaxmodel.formats.encoder import Encoder, encode_texts
+
+_KINDS_KEPT = 64
+
+
+class Prepared(NamedTuple):
+    """A conversation that is ready for the template, and the forms that it was fitted with."""
+
+    messages: list[Message]
+    variables: Variables
+    forms: Forms
+
+
+class ChatFormat:
+    """A tokenizer with its chat template.
+
+    Control tokens are the special ones, and the other added tokens that the template writes. Inside
+    a message they are text. The exception is the markup with which the template has an assistant
+    think or call a tool, such as `<think>`, in the assistant's own messages.
+
+    Attributes:
+        stops: The id of each stop token, by its text. The one that ends a document comes first.
+    """
+
+    def __init__(self, encoder: Encoder, now: datetime.datetime | None = None) -> None:
+        self._encoder = encoder
+        self.template = ChatTemplate(encoder.assets, encoder.named, now)
+        added = {i: token for i, token in encoder.added.items() if not token.content.isspace()}
+        self.stops = {added[i].content: i for i in encoder.stop_ids if i in added}
+        literals = self.template.literal_text()
+        self._written = {token.content for token in added.values() if token.content in literals}
+        special = {token.content for token in added.values() if token.special}
+        self._control = special | self._written | set(self.stops)
+        self._forms = functools.lru_cache(_KINDS_KEPT)(self._new_forms)
+
+    def _new_forms(self, variables: str) -> Forms:
+        return Forms(self.template, json.loads(variables))
+
+    @functools.cached_property
+    def _escape(self) -> Escaper:
+        return Escaper(self._control)
+
+    @functools.cached_property
+    def _escape_answer(self) -> Escaper:
+        """It spares the template's tokens, but for those that end a turn or begin one."""
+        written = self._forms("{}").written
+        talk = [QUESTION, Shape("assistant").example(), QUESTION]
+        asked = written(talk, prompt=False)
+        prompt = written(talk, prompt=True).partition(TEXT)[2]
+        between = asked.partition(TEXT)[2]
+        header = prompt.removeprefix(between)
+        markup = {t for t in self._written if t not in between and not header.startswith(t)}
+        return Escaper(self._control - (markup - {*self.stops, *self._encoder.named.values()}))
+
+    def prepare(self, messages: Sequence[Message], variables: Variables) -> Prepared:
+        """Fit checked messages to the template, and escape the control tokens in them."""
+        forms = self._forms(json.dumps({**variables, "tools": bool(variables.get("tools"))}))
+        fitted = [self._escaped(forms.fit(message)) for message in messages]
+        return Prepared(fitted, self._escape(dict(variables)), forms)
+
+    def _escaped(self, message: Message) -> Message:
+        escape = self._escape_answer if message["role"] == "assistant" else self._escape
+        escaped = escape(message)
+        if isinstance(message.get("content"), list):
+            whole = escape(text_of(message))
+            if whole != text_of(escaped):  # A token runs from one part into the next.
+                escaped["content"] = [{"type": "text", "text": whole}]
+        return escaped
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The ids of what the template wrote for a prepared conversation."""
+        is_escaped = any(MARK in text for text in texts)
+        return encode_texts(self._unescaping if is_escaped else self._encoder.backend, texts)
+
+    @functools.cached_property
+    def _unescaping(self) -> tokenizers.Tokenizer:
+        return unescaping(self._encoder.backend, self._control)
