@@ -5,6 +5,7 @@ check that failed, and 2 for bad input.
 """
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
@@ -46,8 +47,9 @@ def positive_int(text: str) -> int:
 
 
 def say(message: str) -> None:
-    """One line of progress, printed as it is."""
-    print(message, file=sys.stderr, flush=True)
+    """One line of progress, printed as it is. Work goes on when nobody is left to read it."""
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
@@ -75,21 +77,39 @@ def run_command(prog: str, command: Callable[[], int | None]) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = show
         try:
-            return command() or 0
-        except InputError as error:
-            say(f"{prog}: error: {' '.join(str(error).splitlines())}")
-            return 2
+            status = command() or 0
+            sys.stdout.flush()
+            return status
         except KeyboardInterrupt:
             return 130
         except BrokenPipeError:
-            # Otherwise Python reports the closed pipe again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
-        except OSError as error:
-            if error.filename is None:
-                raise
-            say(f"{prog}: error: cannot use {error.filename}: {error.strerror}; check the path")
+        except (InputError, OSError, MemoryError) as error:
+            say(f"{prog}: error: {' '.join(_explained(error).splitlines())}")
             return 2
+        finally:
+            _drop_unwritable_output()
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return (
+            f"out of memory ({str(error) or 'no size given'}); use a smaller input or a larger host"
+        )
+    if not isinstance(error, OSError):
+        return str(error)
+    if error.filename is None:
+        return f"cannot read or write: {error.strerror or error}; check the disk and the output"
+    return f"cannot use {error.filename}: {error.strerror}; check the path"
+
+
+def _drop_unwritable_output() -> None:
+    """Otherwise Python reports a closed pipe or a full disk again when it flushes at exit."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def dispatch(

@@ -1,12 +1,8 @@
-"""Reading text as people save it, and writing output whole or not at all."""
+"""Paths, and reading text and JSON as people save them."""
 
 import codecs
-import contextlib
 import json
 import os
-import shutil
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -95,40 +91,3 @@ def require_version(source: object, found: object, newest: int) -> None:
 def write_json(path: Path, value: object) -> None:
     """Write indented JSON that every parser reads: no bare `Infinity` or `NaN`."""
     path.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-
-
-def _claimable(path: PathLike, overwrite: bool) -> Path:
-    if not os.fspath(path) or is_remote(path):
-        raise InputError(f"name a folder on a local or mounted disk, not {os.fspath(path)!r}")
-    try:
-        target = local_path(path).resolve()
-        if target.exists() and not target.is_dir():
-            raise InputError(f"{path} is a file; name a folder")
-        if target.exists() and any(target.iterdir()) and not overwrite:
-            raise InputError(f"{path} is not empty; name a new folder, or pass --overwrite")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    if Path.cwd().is_relative_to(target):
-        raise InputError(f"{path} holds the working directory; name a folder of its own")
-    return target
-
-
-@contextlib.contextmanager
-def new_folder(path: PathLike, *, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `path` once the block has ended without an error."""
-    target = _claimable(path, overwrite)
-    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    replaced = scratch.with_suffix(".replaced")
-    try:
-        scratch.mkdir(parents=True)
-        yield scratch
-        if target.exists():
-            target.rename(replaced)
-        scratch.rename(target)
-        shutil.rmtree(replaced, ignore_errors=True)
-    except OSError as error:
-        if replaced.exists() and not target.exists():
-            replaced.rename(target)
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

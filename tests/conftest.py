@@ -1,6 +1,7 @@
 """Eight simulated CPU devices, quick compilation, and seeded property tests."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,34 @@ def start_jax():
     import jax
 
     jax.devices()
+
+
+@pytest.fixture
+def default_signals():
+    """Tests may run under `nohup` or in the background, where signals are ignored."""
+    defaults = dict.fromkeys((signal.SIGHUP, signal.SIGTERM), signal.SIG_DFL)
+    defaults[signal.SIGINT] = signal.default_int_handler
+    before = {number: signal.signal(number, handler) for number, handler in defaults.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """The rows that each step was last given."""
+    from jaxmodel.train import loop
+
+    rows, compile_step = {}, loop.Loop._compile
+
+    def compile_watched(*args):
+        step = compile_step(*args)
+
+        def watched(state, batch):
+            rows[int(state.step) + 1] = batch["tokens"].tolist()
+            return step(state, batch)
+
+        return watched
+
+    monkeypatch.setattr(loop.Loop, "_compile", compile_watched)
+    return rows

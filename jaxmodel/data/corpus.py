@@ -1,9 +1,10 @@
 """Token sequences, wherever they came from, and their split into training and validation."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,6 +12,19 @@ from jaxmodel.errors import InputError
 
 _PROBES = 64
 _PROBE_TOKENS = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class ByteOffsets:
+    """An index's offsets, read as numbers of tokens. Only those that are used are converted."""
+
+    offsets: np.ndarray
+    itemsize: int
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return ByteOffsets(self.offsets[index], self.itemsize)
+        return self.offsets[index] // self.itemsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,14 +38,14 @@ class Corpus:
 
     name: str
     tokens: np.ndarray
-    starts: np.ndarray
+    starts: np.ndarray | ByteOffsets
     lengths: np.ndarray
     answers: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    @property
+    @functools.cached_property
     def token_count(self) -> int:
         return int(self.lengths.sum(dtype=np.int64))
 
@@ -44,7 +58,7 @@ class Corpus:
         """Tokens `first` to `stop` of the joined sequences, which cuts the outer two."""
         edges = np.concatenate([[0], np.cumsum(self.lengths, dtype=np.int64)])
         clipped = edges.clip(first, stop)
-        starts, lengths = self.starts + (clipped - edges)[:-1], np.diff(clipped)
+        starts, lengths = self.starts[...] + (clipped - edges)[:-1], np.diff(clipped)
         return dataclasses.replace(self, starts=starts[lengths > 0], lengths=lengths[lengths > 0])
 
     def require_in_vocabulary(self, ids: np.ndarray, vocab_size: int) -> None:

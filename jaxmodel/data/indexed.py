@@ -4,19 +4,20 @@ import array
 import contextlib
 import os
 import struct
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxmodel.data.corpus import Corpus
+from jaxmodel.data.corpus import ByteOffsets, Corpus
 from jaxmodel.errors import InputError
 from jaxmodel.files import require_version
+from jaxmodel.scratch import scratch_folder
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
+_CHECKED_AT_ONCE = 1 << 20
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, sequences, documents plus one.
 _TYPES = dict(enumerate(map(np.dtype, ["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"]), 1))
 
@@ -47,6 +48,20 @@ def _map(path: Path) -> np.ndarray:
         ) from None
 
 
+def stated_size(prefix: Path) -> tuple[int, int] | None:
+    """The sequences and tokens of a pair, from its header. None where `read_indexed` would fail."""
+    bin_path, idx_path = pair(prefix)
+    with (
+        contextlib.suppress(OSError, ValueError, struct.error, KeyError),
+        idx_path.open("rb") as file,
+    ):
+        magic, _, code, count, _ = _HEADER.unpack(file.read(_HEADER.size))
+        tokens = bin_path.stat().st_size // _TYPES[code].itemsize
+        if magic == _MAGIC and tokens and 12 * count < idx_path.stat().st_size:
+            return count, tokens
+    return None
+
+
 def read_indexed(prefix: Path) -> Corpus:
     """Map a pair into memory. The index is checked against both files; no token is read."""
     bin_path, idx_path = pair(prefix)
@@ -71,13 +86,14 @@ def read_indexed(prefix: Path) -> Corpus:
     dtype = _TYPES[code]
     lengths = np.frombuffer(index.data, "<i4", count, _HEADER.size)
     offsets = np.frombuffer(index.data, "<i8", count, _HEADER.size + 4 * count)
-    if (lengths < 0).any() or (offsets < 0).any() or (offsets % dtype.itemsize).any():
-        raise damaged("has a negative length or a misplaced sequence")
-    starts = offsets // dtype.itemsize
     tokens = np.frombuffer(data.data, dtype, len(data) // dtype.itemsize)
-    corpus = Corpus(str(bin_path), tokens, starts, lengths)
-    if (starts > len(tokens)).any() or (starts + lengths > len(tokens)).any():
-        raise damaged(f"points past the end of {bin_path.name}, which has {len(data)} bytes")
+    for at in range(0, count, _CHECKED_AT_ONCE):
+        sizes, places = (x[at : at + _CHECKED_AT_ONCE].astype(int) for x in (lengths, offsets))
+        if min(sizes.min(), places.min()) < 0 or (places & (dtype.itemsize - 1)).any():
+            raise damaged("has a negative length or a misplaced sequence")
+        if (places > tokens.nbytes - sizes * dtype.itemsize).any():
+            raise damaged(f"points past the end of {bin_path.name}, which has {len(data)} bytes")
+    corpus = Corpus(str(bin_path), tokens, ByteOffsets(offsets, dtype.itemsize), lengths)
     if corpus.token_count * dtype.itemsize != len(data):
         raise damaged(
             f"lists {corpus.token_count} tokens, but {bin_path.name} has {len(tokens)} "
@@ -91,29 +107,28 @@ def write_indexed(prefix: Path, dtype: DTypeLike) -> Iterator[Callable[[np.ndarr
     """Yield a function that adds one document. The pair appears once the block has ended well."""
     dtype = np.dtype(dtype)
     code = next(code for code, known in _TYPES.items() if known == dtype)
-    scratch = pair(prefix.with_name(f".{prefix.name}.{uuid.uuid4().hex[:8]}.partial"))
     lengths = array.array("i")
     try:
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        with scratch[0].open("wb") as file:
+        with scratch_folder(prefix.parent) as folder:
+            scratch = pair(folder / "tokens")
+            with scratch[0].open("wb") as file:
 
-            def add(document: np.ndarray) -> None:
-                file.write(document.astype(dtype).data)
-                lengths.append(len(document))
+                def add(document: np.ndarray) -> None:
+                    file.write(document.astype(dtype).data)
+                    lengths.append(len(document))
 
-            yield add
-        sizes = np.array(lengths, "<i8")
-        with scratch[1].open("wb") as file:
-            file.write(_HEADER.pack(_MAGIC, _VERSION, code, len(sizes), len(sizes) + 1))
-            file.write(sizes.astype("<i4").data)
-            file.write(((np.cumsum(sizes) - sizes) * dtype.itemsize).astype("<i8").data)
-            file.write(np.arange(len(sizes) + 1, dtype="<i8").data)
-        # The index lands last, so whoever finds one finds its tokens too.
-        for written, target in zip(scratch, pair(prefix), strict=True):
-            os.replace(written, target)
+                yield add
+            _write_index(scratch[1], np.array(lengths, "<i8"), code)
+            # The index lands last, so whoever finds one finds its tokens too.
+            for written, target in zip(scratch, pair(prefix), strict=True):
+                os.replace(written, target)
     except OSError as error:
         raise InputError(f"cannot write {prefix}.bin: {error.strerror or error}") from None
-    finally:
-        for path in scratch:
-            with contextlib.suppress(OSError):
-                path.unlink()
+
+
+def _write_index(path: Path, sizes: np.ndarray, code: int) -> None:
+    with path.open("wb") as file:
+        file.write(_HEADER.pack(_MAGIC, _VERSION, code, len(sizes), len(sizes) + 1))
+        file.write(sizes.astype("<i4").data)
+        file.write(((np.cumsum(sizes) - sizes) * _TYPES[code].itemsize).astype("<i8").data)
+        file.write(np.arange(len(sizes) + 1, dtype="<i8").data)

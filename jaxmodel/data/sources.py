@@ -17,7 +17,7 @@ from jaxmodel.data.encoding import tokenized
 from jaxmodel.data.indexed import bare_prefix, pair, read_indexed
 from jaxmodel.errors import InputError, notice
 from jaxmodel.files import PathLike, is_remote, local_path
-from jaxmodel.formats.assets import with_tokenizer
+from jaxmodel.formats.retokenizing import with_tokenizer
 from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import Tokenizer, byte_assets, load_assets
 

@@ -63,11 +63,3 @@ def with_origin(assets: Assets, origin: dict[str, Any]) -> Assets:
     if origin:
         files[ORIGIN] = json.dumps({"version": _ORIGIN_VERSION} | origin).encode()
     return Assets(tuple(sorted(files.items())))
-
-
-def with_tokenizer(assets: Assets, tokenizer: Assets) -> Assets:
-    """A model's files once it takes this tokenizer. It keeps its family, and no stale token id."""
-    origin = read_origin(assets)
-    if assets.get("tokenizer.json") not in (None, tokenizer.get("tokenizer.json")):
-        origin = {key: value for key, value in origin.items() if key == "model_type"}
-    return with_origin(tokenizer, origin)

@@ -17,8 +17,9 @@ import numpy as np
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.errors import InputError, Notice, suggestion
-from jaxmodel.files import PathLike, local_path, new_folder, read_json
+from jaxmodel.files import PathLike, local_path, read_json
 from jaxmodel.formats.assets import ASSET_NAMES
+from jaxmodel.formats.destination import model_folder
 from jaxmodel.formats.dtypes import DTYPES, numpy_dtype
 from jaxmodel.formats.hub import is_hub_id, locate
 from jaxmodel.formats.stored import StoredModel
@@ -74,12 +75,21 @@ def write_model(
 ) -> None:
     """Write a model as "native", "hf", "megatron" or "blackmamba", whole or not at all.
 
-    `options` are the format's own, such as `family` for "hf".
+    `overwrite` replaces a model in the folder, and leaves its other files. `options` are the
+    format's own, such as `family` for "hf".
     """
     if format not in WRITABLE:
         raise InputError(f"cannot write the format {format!r}; {suggestion(format, WRITABLE)}")
-    with new_folder(folder, overwrite=overwrite) as scratch:
+    with model_folder(folder, overwrite=overwrite, holds_model=_holds_model) as scratch:
         _call(_module(format).write, format, options, stored, scratch)
+
+
+def _holds_model(folder: Path) -> bool:
+    try:
+        detect_format(folder)
+    except InputError:
+        return False
+    return True
 
 
 def fitting_formats(config: ModelConfig) -> list[str]:

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import torch_bridge
-from jaxmodel.files import new_folder
 from jaxmodel.formats import open_model, write_model
+from jaxmodel.scratch import scratch_folder
 from tests.formats.megatron.models import FLAGS, MODELS, assert_same_weights
 from tests.support import assert_close, random_stored
 
@@ -67,9 +67,10 @@ def megatron_core():
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = cache / "jaxmodel" / RELEASE.replace("==", "-")
     if not folder.exists():
-        with new_folder(folder) as scratch:
+        with scratch_folder(folder.parent) as scratch:
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
-            subprocess.run([*pip, "--target", scratch, RELEASE, "einops"], check=True)
+            subprocess.run([*pip, "--target", scratch / "new", RELEASE, "einops"], check=True)
+            (scratch / "new").rename(folder)
     return folder
 
 

@@ -1,0 +1,113 @@
+"""The folder that a model is written to. Nothing but another model's files is ever replaced."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from jaxmodel.errors import InputError
+from jaxmodel.files import PathLike, is_remote, local_path
+from jaxmodel.formats.assets import ASSET_NAMES
+from jaxmodel.scratch import is_scratch, scratch_folder
+
+# A folder is read as a model once it has one of these, so they leave first and arrive last.
+_HEADS = ("config.json", "latest_checkpointed_iteration.txt")
+_WEIGHTS = re.compile(
+    r"(model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
+)
+_MEGATRON_MODEL = ("release", "flags.txt")
+_MEGATRON_RUN = re.compile(r"iter_[0-9]+|mp_rank_[0-9_]+|.+\.distcp")
+_RUN_EXPORT = re.compile(r"hf_[0-9]+")
+
+
+def run_export(run: Path, step: int) -> Path:
+    """The one place inside a run folder that takes a model."""
+    return run / f"hf_{step}"
+
+
+@contextlib.contextmanager
+def model_folder(
+    path: PathLike, *, overwrite: bool, holds_model: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """Yield a scratch folder whose files move to `path` once the block has ended well.
+
+    A folder that exists is kept, with its permissions and with all that is no part of a model.
+    """
+    if not os.fspath(path) or is_remote(path):
+        raise InputError(f"name a folder on a local or mounted disk, not {os.fspath(path)!r}")
+    try:
+        target = local_path(path).resolve()
+        _require_outside_runs(path, target)
+        if not target.exists():
+            with scratch_folder(target.parent) as scratch:
+                (scratch / "new").mkdir()
+                yield scratch / "new"
+                (scratch / "new").rename(target)
+            return
+        old = _replaceable(path, target, overwrite, holds_model)
+        with scratch_folder(target) as scratch:
+            (scratch / "new").mkdir()
+            yield scratch / "new"
+            _exchange(path, target, old, scratch)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _require_outside_runs(path: PathLike, target: Path) -> None:
+    for folder in (target, *target.parents):
+        # Other tools write a run.json too.
+        ours = any((folder / name).exists() for name in ("checkpoints", "metrics.jsonl", ".lock"))
+        if not (ours and (folder / "run.json").is_file()):
+            continue
+        if not (folder == target.parent and _RUN_EXPORT.fullmatch(target.name)):
+            place = "a training run" if folder == target else f"inside the training run {folder}"
+            raise InputError(f"{path} is {place}; name a folder outside it")
+
+
+def _replaceable(
+    path: PathLike, target: Path, overwrite: bool, holds_model: Callable[[Path], bool]
+) -> list[str]:
+    """The names of the model that is in the folder, if any."""
+    if not target.is_dir():
+        raise InputError(f"{path} is a file; name a folder")
+    names = sorted(child.name for child in target.iterdir() if not is_scratch(child))
+    if trained := next(filter(_MEGATRON_RUN.fullmatch, names), None):
+        raise InputError(f"{path} holds Megatron's checkpoint {trained}; name a new folder")
+    if names and not overwrite:
+        raise InputError(f"{path} is not empty; name a new folder, or pass --overwrite")
+    own = (*_HEADS, *ASSET_NAMES, *(_MEGATRON_MODEL if _HEADS[1] in names else ()))
+    old = [name for name in names if name in own or _WEIGHTS.fullmatch(name)]
+    if old and not holds_model(target):
+        raise InputError(
+            f"{path} holds {old[0]}, but no model to replace; move that away, or name a new folder"
+        )
+    return old
+
+
+def _exchange(path: PathLike, target: Path, old: list[str], scratch: Path) -> None:
+    """Move the old model out and the new one in, or else leave all as it was."""
+    new = sorted(os.listdir(scratch / "new"), key=_HEADS.__contains__)
+    for name in new:
+        if name not in old and os.path.lexists(target / name):
+            raise InputError(
+                f"{path} holds a {name} that is no model's; move it away, or name a new folder"
+            )
+    if old:  # Or a power cut could take the new files after the old ones have gone.
+        for file in filter(Path.is_file, (scratch / "new").rglob("*")):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+    (scratch / "old").mkdir()
+    leaving = sorted(old, key=_HEADS.__contains__, reverse=True)
+    moves = [(target / name, scratch / "old" / name) for name in leaving]
+    moves += [(scratch / "new" / name, target / name) for name in new]
+    with contextlib.ExitStack() as undo:
+        for source, place in moves:
+            undo.callback(_move_back, place, source)
+            source.rename(place)
+        undo.pop_all()
+
+
+def _move_back(place: Path, source: Path) -> None:
+    if not os.path.lexists(source):
+        place.rename(source)
