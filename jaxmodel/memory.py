@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 from pathlib import Path
 
 from jaxmodel.errors import InputError
@@ -15,6 +16,12 @@ def host_memory() -> int:
     with contextlib.suppress(OSError, ValueError):  # With no limit, the file says "max".
         size = min(size, int(_CONTAINER_LIMIT.read_text()))
     return size
+
+
+def allocatable_memory() -> int:
+    """The most that this process may allocate: `host_memory`, or what `ulimit` allows."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return min([host_memory(), *(size for size in limits if size != resource.RLIM_INFINITY)])
 
 
 def require_memory(needed: int, available: int, what: str, fix: str) -> None:

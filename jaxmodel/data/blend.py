@@ -1,15 +1,17 @@
 """Megatron's blend: each sample comes from the source that lags furthest behind its weight."""
 
-import functools
 import math
 import os
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxmodel.errors import InputError
 
-_BLOCK = 512
+_BLOCK = 1024
+_BLOCKS_KEPT = 256
+_ROUNDING = 1e-5  # More than float64 can be off by in a lag, over 2**31 samples.
 
 
 def parse_blend(words: Sequence[str]) -> tuple[list[str], list[float] | None]:
@@ -42,44 +44,83 @@ def samples_needed(weights: Sequence[float], samples: int) -> list[int]:
 class Blend:
     """Random access to the order: `blend[t]` is a source, and which of its samples to take.
 
-    The rule is sequential, and a run may have a hundred million samples. So all blocks of the
-    order run side by side from a guess of their first counts, and those whose predecessor ended
-    elsewhere run again. The rule soon forgets a wrong guess, and the fixed point is exact.
-    Only the counts at the start of each block are kept.
+    At time t, sample k of a source with weight w lags by `t * w - k`, and the sample that lags
+    most is taken. The rule is sequential, and is run as the samples are read. To start far from
+    the beginning, `_restart` finds an earlier time at which the counts follow from t alone.
     """
 
     def __init__(self, weights: Sequence[float], samples: int) -> None:
         self._weights, self._samples = normalized(weights), samples
-        firsts = np.arange(0, samples, _BLOCK)
-        # Rounding the running total makes each guess add up to the block's first sample number.
-        totals = np.rint(firsts[:, None] * np.cumsum(self._weights))
-        self._counts = np.diff(totals, prepend=0)
-        stale = np.arange(len(firsts) - 1)
-        while len(stale):
-            after = self._counts[stale]
-            for step in range(_BLOCK):
-                self._take(after, firsts[stale] + step)
-            changed = (after != self._counts[stale + 1]).any(axis=1)
-            self._counts[stale + 1] = after
-            stale = stale[changed & (stale < len(firsts) - 2)] + 1
-        self._block = functools.lru_cache(maxsize=64)(self._replay)
-
-    def _take(self, counts: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """Choose the source of one sample for each row of `counts`, and count it."""
-        sources = np.argmax(np.maximum(numbers, 1)[:, None] * self._weights - counts, axis=1)
-        counts[np.arange(len(counts)), sources] += 1
-        return sources
-
-    def _replay(self, block: int) -> list[tuple[int, int]]:
-        counts = self._counts[block : block + 1].copy()
-        order = []
-        for number in np.arange(block * _BLOCK, (block + 1) * _BLOCK)[:, None]:
-            source = int(self._take(counts, number)[0])
-            order.append((source, int(counts[0, source]) - 1))
-        return order
+        # By block: its order, and each source's count after it.
+        self._blocks: dict[int, tuple[list[tuple[int, int]], np.ndarray]] = {}
+        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return self._samples
 
     def __getitem__(self, index: int) -> tuple[int, int]:
-        return self._block(index // _BLOCK)[index % _BLOCK]
+        block, place = divmod(index, _BLOCK)
+        with self._lock:
+            if block not in self._blocks:
+                counts = self._counts_before(block)
+                order = self._take(counts, block * _BLOCK, (block + 1) * _BLOCK)
+                if len(self._blocks) == _BLOCKS_KEPT:
+                    del self._blocks[next(iter(self._blocks))]
+                self._blocks[block] = order, counts
+            return self._blocks[block][0][place]
+
+    def _due(self, start: int, stop: int) -> np.ndarray:
+        """How many samples each source is owed at each time. Megatron counts time 0 as 1."""
+        return np.arange(start, stop).clip(1)[:, None] * self._weights
+
+    def _take(self, counts: np.ndarray, start: int, stop: int) -> list[tuple[int, int]]:
+        """Run the rule, and update `counts`."""
+        order = []
+        for due in self._due(start, stop):
+            source = int((due - counts).argmax())
+            order.append((source, int(counts[source])))
+            counts[source] += 1
+        return order
+
+    def _counts_before(self, block: int) -> np.ndarray:
+        known = max((b for b in self._blocks if b < block), default=-1)
+        time, stop = (known + 1) * _BLOCK, block * _BLOCK
+        counts = self._blocks[known][1].copy() if time else np.zeros(len(self._weights))
+        time, counts = self._restart(time, stop) or (time, counts)
+        for start in range(time, stop, _BLOCK):
+            self._take(counts, start, min(start + _BLOCK, stop))
+        return counts
+
+    def _restart(self, earliest: int, stop: int) -> tuple[int, np.ndarray] | None:
+        """A time before `stop` and its exact counts, or None if the search reaches `earliest`.
+
+        Let level(t) be the (t + 1)-th largest lag of all samples. Only t are gone by then, so the
+        one taken at t lags by at least level(t), which is never negative. And lags only grow. So
+        suppose that no level has been lower than level(t) since the samples that are now at or
+        below it began to lag at all. Then none of those has been taken, and the t others have.
+        """
+        time, level, counts, since = stop, np.inf, self._weights, -np.inf
+        while stop > since:
+            stop -= _BLOCK
+            if stop <= earliest:
+                return None
+            due = self._due(stop, stop + _BLOCK)
+            # Where over t samples lag by more than the lowest level so far, level(t) is higher.
+            above = np.ceil(due - min(level + _ROUNDING, 1)).sum(axis=1)
+            rows = np.flatnonzero(above <= np.arange(stop, stop + _BLOCK))
+            levels = _levels(due[rows], stop + rows)
+            if len(rows) and levels.min() < level:
+                row, level = rows[levels.argmin()], levels.min()
+                time, counts = stop + row, np.floor(due[row])
+                for _ in range(2):
+                    counts += due[row] - counts > level
+                since = time - ((due[row] - counts + _ROUNDING) / self._weights).max()
+        return int(time), counts
+
+
+def _levels(due: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """For each row, the largest lag that is left once the `time` largest are gone."""
+    whole = np.floor(due)
+    # Where every source is due a whole number but for rounding, the level is just below 0.
+    lags = -np.sort(np.concatenate([whole - due, whole + 1 - due], axis=1), axis=1)
+    return lags[np.arange(len(due)), (times - whole.sum(axis=1)).astype(int)]

@@ -1,8 +1,11 @@
 """Grain datasets of samples, and batches of them that are read ahead of the step."""
 
 import dataclasses
+import datetime
 import functools
+import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import grain
 import numpy as np
@@ -11,10 +14,11 @@ from jaxmodel.config.training import DataConfig
 from jaxmodel.data.blend import Blend, samples_needed
 from jaxmodel.data.chat_rows import ChatRows
 from jaxmodel.data.rows import Example, Row, to_example
+from jaxmodel.data.shuffles import MAX_ORDER_ENTRIES, require_order_fits
 from jaxmodel.data.sources import Source, open_data
-from jaxmodel.data.windows import MAX_ORDER_ENTRIES, Windows
+from jaxmodel.data.windows import Windows
 from jaxmodel.errors import InputError
-from jaxmodel.files import PathLike
+from jaxmodel.files import PathLike, local_path
 from jaxmodel.formats.stored import Assets
 
 _BATCHES_AHEAD = 4
@@ -22,17 +26,19 @@ _BATCHES_AHEAD = 4
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """A run's samples. Sample `i` depends on nothing but `i`, so the step is the whole position.
+    """A run's samples. Sample `i` depends on nothing but `i`, so a count is the whole position.
 
     Attributes:
         assets: The tokenizer, to be saved with the model. It is empty if none is known.
         fingerprint: It changes with the tokens, the split and the packing, but not with paths.
+        corrections: Why a run folder of version 1 may have read other samples from these files.
     """
 
     train: grain.MapDataset[Example]
     valid: grain.MapDataset[Example] | None
     assets: Assets
     fingerprint: str
+    corrections: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,41 +47,41 @@ class _Sampler:
     seq_len: int
     vocab_size: int
     seed: int
+    cache_dir: Path | None
 
-    def epochs(self, source: Source, samples: int | None) -> grain.MapDataset[Row]:
-        """One source's rows. Whoever reads past their end finds more epochs."""
+    def epochs(self, source: Source, planned: int | None) -> tuple[grain.MapDataset[Row], int]:
+        """One source's rows without end, and how many of them make up its planned epochs."""
         if source.corpus.answers is not None:
             chats = ChatRows(source.corpus, seq_len=self.seq_len, seed=self.seed)
-            return grain.MapDataset.source(chats).shuffle(self.seed)
+            return grain.MapDataset.source(chats).shuffle(self.seed).repeat(), len(chats)
         windows = Windows(
             source.corpus,
             seq_len=self.seq_len,
-            samples=samples,
+            planned=planned or 0,
             seed=self.seed,
             vocab_size=self.vocab_size,
             eod_id=source.eod_id,
             mask_eod_loss=self.config.mask_eod_loss,
+            cache_dir=self.cache_dir,
         )
-        return grain.MapDataset.source(windows)
+        if planned:
+            return grain.MapDataset.range(sys.maxsize).map(windows.__getitem__), len(windows)
+        if not len(windows):
+            raise InputError(
+                f"{source.corpus.name}: a part of {source.corpus.token_count} tokens does not "
+                f"fill one sample of {self.seq_len}; give each path a weight, so it repeats"
+            )
+        return grain.MapDataset.source(windows).repeat(), len(windows)
 
-    def blend(self, sources: Sequence[Source], samples: int) -> grain.MapDataset[Row]:
-        if weights := [source.weight for source in sources if source.weight is not None]:
-            parts = list(map(self.epochs, sources, samples_needed(weights, samples)))
-        else:
-            parts = [self.epochs(source, None) for source in sources]
-            weights = [len(part) for part in parts]
-        for source, part in zip(sources, parts, strict=True):
-            if not len(part):
-                raise InputError(
-                    f"{source.corpus.name}: a part of {source.corpus.token_count} tokens does not "
-                    f"fill one sample of {self.seq_len}; give each path a weight, so it repeats"
-                )
-        endless = [part.repeat() for part in parts]
-        order = grain.MapDataset.source(Blend(weights, samples))
-        return order.map(lambda choice: endless[choice[0]][choice[1]])
+    def blend(self, sources: Sequence[Source], samples: int, planned: int) -> grain.MapDataset[Row]:
+        weights = [source.weight for source in sources if source.weight is not None]
+        plans = samples_needed(weights, planned) if weights else [None] * len(sources)
+        parts, sizes = zip(*map(self.epochs, sources, plans), strict=True)
+        order = grain.MapDataset.source(Blend(weights or sizes, samples))
+        return order.map(lambda choice: parts[choice[0]][choice[1]])
 
     def dataset(
-        self, sources: Sequence[Source], samples: int, purpose: str
+        self, sources: Sequence[Source], samples: int, planned: int, purpose: str
     ) -> grain.MapDataset[Example]:
         if not 0 < samples <= MAX_ORDER_ENTRIES:
             raise InputError(
@@ -86,12 +92,13 @@ class _Sampler:
             if not source.corpus.token_count:
                 raise InputError(
                     f"{source.corpus.name} has too few sequences for the split "
-                    f"{self.config.split}, which leaves none for {purpose}; change the split"
+                    f"{self.config.split}, which leaves none for {purpose}; give it a larger "
+                    "share with --split, or with split under [data]"
                 )
         if len(sources) == 1:
-            rows = self.epochs(sources[0], samples).repeat()[:samples]
+            rows = self.epochs(sources[0], planned)[0][:samples]
         else:
-            rows = self.blend(sources, samples)
+            rows = self.blend(sources, samples, planned)
         return rows.map(functools.partial(to_example, config=self.config))
 
 
@@ -105,6 +112,9 @@ def load_data(
     valid_samples: int = 0,
     assets: Assets | None = None,
     cache_dir: PathLike | None = None,
+    planned_samples: int | None = None,
+    started: datetime.datetime | None = None,
+    exclude: Sequence[PathLike] = (),
 ) -> Data:
     """Open a run's data, and put it in Megatron's order.
 
@@ -113,18 +123,29 @@ def load_data(
         train_samples: The length of `.train`: steps times the global batch size.
         valid_samples: The length of `.valid`, which is None for 0 or where the split has no share.
         assets: The initial model's tokenizer, used unless `config` names one.
-        cache_dir: A local folder that keeps tokenized text for the next start.
+        cache_dir: A local folder that keeps tokenized text and large orders for the next start.
+        planned_samples: The `train_samples` of a run's first start. Megatron's order depends on
+            it, so with this a longer run keeps that order, and new epochs follow.
+        started: The time that chat templates are told it is; now by default.
+        exclude: Folders that the run writes to, which are no data even inside a data folder.
     """
+    planned = train_samples if planned_samples is None else planned_samples
+    require_order_fits(config, seq_len=seq_len, samples=planned)
     opened = open_data(
-        config, assets or Assets(), vocab_size, validate=valid_samples > 0, cache_dir=cache_dir
+        config,
+        assets or Assets(),
+        vocab_size,
+        validate=valid_samples > 0,
+        cache_dir=cache_dir,
+        started=started,
+        exclude=exclude,
     )
-    sampler = _Sampler(config, seq_len, vocab_size, seed)
-    return Data(
-        sampler.dataset(opened.train, train_samples, "training"),
-        sampler.dataset(opened.valid, valid_samples, "validation") if opened.valid else None,
-        opened.assets,
-        opened.fingerprint,
-    )
+    cache = None if cache_dir is None else local_path(cache_dir)
+    sampler = _Sampler(config, seq_len, vocab_size, seed, cache)
+    train, valid = sampler.dataset(opened.train, train_samples, planned, "training"), None
+    if opened.valid:
+        valid = sampler.dataset(opened.valid, valid_samples, valid_samples, "validation")
+    return Data(train, valid, opened.assets, opened.fingerprint, opened.corrections)
 
 
 def batches(
@@ -132,25 +153,31 @@ def batches(
     *,
     batch_size: int,
     start_step: int = 0,
+    start_sample: int = 0,
     rows: Sequence[int] | np.ndarray | None = None,
 ) -> Iterator[Example]:
     """Whole batches from `start_step` (counted from 0), read a few steps ahead in a thread.
 
     Args:
-        batch_size: The global batch. Step `s` is samples `s * batch_size` onward.
+        batch_size: The global batch. Step `s` is samples `start_sample + s * batch_size` onward.
+        start_sample: How many samples were consumed before, at any batch size.
         rows: The rows of each global batch that this host needs. No others are read.
     """
     wanted = range(batch_size) if rows is None else [int(row) for row in rows]
-    if not wanted or start_step < 0 or not all(0 <= row < batch_size for row in wanted):
+    if (
+        not wanted
+        or min(start_step, start_sample) < 0
+        or not all(0 <= row < batch_size for row in wanted)
+    ):
         raise InputError(
             f"rows must be some of 0 to batch_size - 1 ({batch_size - 1}), "
-            f"and start_step ({start_step}) at least 0"
+            f"and start_step ({start_step}) and start_sample ({start_sample}) at least 0"
         )
 
     def read(step: int) -> Example:
-        examples = [dataset[step * batch_size + row] for row in wanted]
+        examples = [dataset[start_sample + step * batch_size + row] for row in wanted]
         return {key: np.stack([example[key] for example in examples]) for key in examples[0]}
 
-    steps = grain.MapDataset.range(len(dataset) // batch_size)[start_step:]
+    steps = grain.MapDataset.range(max(len(dataset) - start_sample, 0) // batch_size)[start_step:]
     options = grain.ReadOptions(num_threads=2, prefetch_buffer_size=_BATCHES_AHEAD)
     return iter(steps.map(read).to_iter_dataset(options))

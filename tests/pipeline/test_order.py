@@ -2,13 +2,19 @@
 
 import json
 import math
+import struct
+import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxmodel.data import batches
+from benchmarks.data import sparse_pair
+from jaxmodel import memory
+from jaxmodel.cli.main import main
+from jaxmodel.config import DataConfig
+from jaxmodel.data import batches, load_data, shuffles
 from jaxmodel.data.blend import Blend, parse_blend
 from jaxmodel.data.corpus import split_points
 from jaxmodel.errors import InputError
@@ -90,6 +96,87 @@ def test_any_number_of_epochs(tmp_path, lengths, length, wanted):
 def test_blocked_blend_is_the_sequential_rule(weights):
     blend = Blend(weights, 5000)
     assert [blend[i] for i in range(5000)] == plain_blend(weights, 5000)
+
+
+@settings(max_examples=25)
+@given(
+    weights=st.lists(st.integers(1, 9) | st.floats(0.01, 9), min_size=2, max_size=12),
+    start=st.integers(2000, 9000),
+)
+def test_a_blend_that_starts_anywhere_is_the_sequential_rule(weights, start):
+    blend = Blend(weights, 10**9)
+    stop = start + 200
+    assert [blend[i] for i in range(start, stop)] == plain_blend(weights, stop)[start:]
+
+
+def test_a_blend_of_uneven_sources_does_not_replay_its_past(monkeypatch):
+    weights, looked_at, due = np.geomspace(1, 4e4, 100), [], Blend._due
+
+    def counted(self, start, stop):
+        looked_at.append(stop - start)
+        return due(self, start, stop)
+
+    monkeypatch.setattr(Blend, "_due", counted)
+    source, number = Blend(weights, 500_000_000)[499_999_999]
+    assert abs(number - 499_999_999 * weights[source] / weights.sum()) < 2
+    assert sum(looked_at) < 2_000_000
+
+
+@settings(max_examples=60)
+@given(
+    lengths=st.lists(st.integers(0, 20), min_size=1, max_size=40).filter(any),
+    length=st.integers(1, 11),
+    planned=st.integers(1, 40),
+)
+def test_new_epochs_follow_the_planned_ones(tmp_path, lengths, length, planned):
+    tokens = sum(lengths)
+    documents = np.split(np.arange(tokens), np.cumsum(lengths)[:-1])
+    plan = plain_samples(documents, length, planned)
+    # Three more rounds, each of the fewest epochs that hold a row.
+    epochs = -(-(planned * length + 1) // tokens) + 3 * -(-(length + 1) // tokens)
+    config = DataConfig(paths=[str(write_pair(tmp_path / "a", documents))], split=(1, 0, 0))
+    sizes = {"train_samples": (epochs * tokens - 1) // length, "planned_samples": planned}
+    served = rows(load_data(config, seq_len=length, vocab_size=999, seed=1234, **sizes).train)
+    assert served[: len(plan)] == plan
+    counts = np.bincount([token for row in served for token in row[:-1]], minlength=tokens)
+    assert counts.max() <= epochs
+    assert (epochs - counts).sum() <= length  # Only the end of the stream, which fills no row.
+
+
+def test_a_large_order_is_mapped_and_kept(tmp_path, monkeypatch):
+    expected = rows(golden(train=50).train)
+    monkeypatch.setattr(shuffles, "MAPPED_FROM", 0)
+    assert rows(golden(train=50).train) == expected
+    assert rows(golden(train=50, cache=tmp_path).train) == expected
+    monkeypatch.delattr(np.random, "RandomState")
+    assert rows(golden(train=50, cache=tmp_path).train) == expected
+
+
+def test_memory_does_not_grow_with_the_index(tmp_path):
+    count = 6_000_000
+    prefix = sparse_pair(tmp_path / "a", count * 500)
+    tracemalloc.start()
+    data = load(prefix, seq_len=2048, train=count // 5, split=(1, 0, 0))
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert data.train[count // 5 - 1]["tokens"].shape == (2048,)
+    assert kept < count // 4
+    assert peak < 4 * count + 2**25
+
+
+def test_an_order_that_cannot_fit_is_refused_from_the_header(tmp_path, monkeypatch, capsys):
+    count = 2 * 10**9
+    with open(tmp_path / "a.idx", "wb") as index, open(tmp_path / "a.bin", "wb") as data:
+        index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, count, count + 1))
+        index.truncate(34 + 20 * count + 8)
+        data.truncate(2 * 500 * count)
+    monkeypatch.setattr(memory, "host_memory", lambda: 4 * 10**9)
+    with pytest.raises(InputError, match=r"shuffling .* would take 8\.0 GB, and there are 4\.0"):
+        load(tmp_path / "a", seq_len=4096, split=(1, 0, 0))
+    flags = "--num-layers 1 --hidden-size 8 --num-attention-heads 2 --max-position-embeddings 4096"
+    flags += f" --vocab-size 32 --data-path {tmp_path / 'a'} --dry-run"
+    assert main(["pretrain", *flags.split()]) == 2
+    assert "shuffling" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("weighted", [True, False])

@@ -1,0 +1,120 @@
+"""How large the shuffles of a source are, and where they are kept. Large ones are mapped files."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxmodel.config.training import DataConfig
+from jaxmodel.data.blend import parse_blend, samples_needed
+from jaxmodel.data.corpus import split_points
+from jaxmodel.data.indexed import bare_prefix, stated_size
+from jaxmodel.errors import InputError
+from jaxmodel.files import local_path
+from jaxmodel.memory import allocatable_memory, require_memory
+from jaxmodel.scratch import scratch_folder
+
+MAX_ORDER_ENTRIES = 2**31 - 1
+"""The most samples, and the most sequences times epochs, that one source may have."""
+
+MAPPED_FROM = 2**24
+"""Shuffles of this many bytes go to a file."""
+
+
+class OrderSize(NamedTuple):
+    """Whole epochs of a source: the entries of its two shuffles."""
+
+    epochs: int
+    sequences: int
+    samples: int
+
+    @classmethod
+    def covering(cls, samples: int, *, sequences: int, tokens: int, seq_len: int) -> Self:
+        """The fewest epochs that hold this many samples."""
+        epochs = -(-(samples * seq_len + 1) // tokens)
+        return cls(epochs, epochs * sequences, (epochs * tokens - 1) // seq_len)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * (self.sequences + self.samples)
+
+    def require_room(self, name: object) -> None:
+        """Each shuffle is made in memory, one after the other."""
+        longer = max(self.sequences, self.samples)
+        fix = "train for fewer steps, or cut the data into several files and blend them"
+        if longer > MAX_ORDER_ENTRIES:
+            raise InputError(
+                f"{name}: {self.epochs} epoch(s) have {self.sequences} sequences and "
+                f"{self.samples} samples, and the limit is {MAX_ORDER_ENTRIES}; {fix}"
+            )
+        require_memory(4 * longer, allocatable_memory(), f"shuffling {name}", fix)
+
+
+def require_order_fits(config: DataConfig, *, seq_len: int, samples: int) -> None:
+    """Refuse at once what cannot be shuffled. Of token files that exist, the header is read."""
+    if not 0 < samples <= MAX_ORDER_ENTRIES:
+        raise InputError(
+            f"a run takes 1 to {MAX_ORDER_ENTRIES} samples, not {samples}; "
+            "change the steps or the batch size"
+        )
+    names, weights = parse_blend(config.paths)
+    wanted = samples_needed(weights, samples) if weights else [0] * len(names)
+    for name, count in zip(names, [samples] if len(names) == 1 else wanted, strict=True):
+        if size := stated_size(bare_prefix(local_path(name))):
+            sequences, tokens = size
+            if not config.valid_paths:
+                sequences = split_points(sequences, config.split)[0]
+            # Counting all tokens as training's can only understate the epochs.
+            order = OrderSize.covering(count, sequences=sequences, tokens=tokens, seq_len=seq_len)
+            order.require_room(name)
+
+
+def stored_arrays(
+    make: Callable[[], Iterator[np.ndarray]],
+    *,
+    nbytes: int,
+    key: Callable[[], str],
+    cache_dir: Path | None,
+) -> list[np.ndarray]:
+    """The arrays that `make` yields. Large ones are mapped, and kept in `cache_dir` under `key`."""
+    if nbytes < MAPPED_FROM:
+        return list(make())
+    parent = cache_dir or Path(tempfile.gettempdir())
+    fix = "free some, or name a larger disk with TMPDIR or as the data cache"
+    try:
+        kept = cache_dir and cache_dir / f"order-{key()}"
+        if kept and kept.is_dir():
+            return _mapped(kept)
+        with scratch_folder(parent) as scratch:
+            free = shutil.disk_usage(scratch).free
+            require_memory(nbytes, free, f"the order of the samples, in {parent},", fix)
+            folder = scratch / "order"
+            folder.mkdir()
+            for array in make():
+                with open(folder / f"{len(os.listdir(folder))}.npy", "wb") as file:
+                    np.save(file, array)
+                    if kept:
+                        file.flush()
+                        os.fsync(file.fileno())
+                del array  # The next one needs its room.
+            arrays = _mapped(folder)  # The maps outlive the files' names.
+            if kept:
+                with contextlib.suppress(OSError):  # Another host has put the same there.
+                    folder.rename(kept)
+            return arrays
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(
+            f"cannot keep the order of the samples in {parent} ({error}); empty it of order-* "
+            "folders, or name another disk with TMPDIR or as the data cache"
+        ) from None
+
+
+def _mapped(folder: Path) -> list[np.ndarray]:
+    return [np.asarray(np.load(path, mmap_mode="r")) for path in sorted(folder.glob("*.npy"))]
