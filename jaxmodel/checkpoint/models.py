@@ -1,18 +1,25 @@
 """`load` and `save`."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxmodel import formats
-from jaxmodel.checkpoint.sources import open_source
+from jaxmodel.checkpoint.sources import on_newest_checkpoint, open_source
 from jaxmodel.config.weights import weight_specs
+from jaxmodel.errors import InputError
 from jaxmodel.files import PathLike
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.model import Model
 from jaxmodel.model.weights import from_stored, to_stored
+
+_WRITTEN, _FAILED = -1, -2
 
 
 def load(
@@ -33,8 +40,12 @@ def load(
         step: A run's checkpoint other than the newest.
         options: What a Megatron checkpoint cannot tell by itself; see docs/megatron.md.
     """
-    stored = open_source(source, step=step, **options).with_rope_length(rope_length)
-    return from_stored(stored, dtype=dtype, mesh=mesh)
+
+    def read() -> Model:
+        stored = open_source(source, step=step, **options).with_rope_length(rope_length)
+        return from_stored(stored, dtype=dtype, mesh=mesh)
+
+    return on_newest_checkpoint(read)
 
 
 def save(
@@ -47,15 +58,45 @@ def save(
 ) -> None:
     """Write a model folder, whole or not at all, as "native", "hf", "megatron" or "blackmamba".
 
-    With several hosts, all call this: the weights are gathered, and the first host writes them.
+    `overwrite` replaces a model in the folder, and leaves its other files. With several hosts, all
+    call this: the first writes each weight as it is gathered, and all return once it is done.
     """
-    stored = to_stored(model)
-    if jax.process_count() > 1:
-        # Gathering is collective, so it cannot follow the order in which one host writes.
-        writes = jax.process_index() == 0
-        gathered = ((name, stored.read(name)) for name in weight_specs(model.config))
-        arrays = {name: array for name, array in gathered if writes}
-        if not writes:
-            return
-        stored = StoredModel(stored.config, arrays.__getitem__, stored.assets)
-    formats.write_model(stored, folder, format=format, overwrite=overwrite, **options)
+    if not isinstance(model, Model):
+        raise InputError(
+            f"save takes a jaxmodel.Model, not a {type(model).__name__}; a model folder needs the "
+            "embedding and the head, so keep other modules with Orbax, from nnx.state(module)"
+        )
+
+    def write(stored: StoredModel) -> None:
+        formats.write_model(stored, folder, format=format, overwrite=overwrite, **options)
+
+    if jax.process_count() == 1:
+        write(to_stored(model))
+    else:
+        _write_on_first_host(to_stored(model), write)
+
+
+def _write_on_first_host(stored: StoredModel, write: Callable[[StoredModel], None]) -> None:
+    """Gathering is collective, so the writer announces each weight that it is about to read."""
+    names = list(weight_specs(stored.config))
+
+    def announce(number: int) -> int:
+        return int(multihost_utils.broadcast_one_to_all(np.int32(number)))
+
+    if jax.process_index() > 0:
+        while (number := announce(0)) >= 0:
+            stored.read(names[number])
+        if number == _FAILED:
+            raise InputError("process 0 could not write the model; its output says why")
+        return
+
+    def read(name: str) -> np.ndarray:
+        announce(names.index(name))
+        return stored.read(name)
+
+    outcome = _FAILED
+    try:
+        write(dataclasses.replace(stored, read=read))
+        outcome = _WRITTEN
+    finally:
+        announce(outcome)

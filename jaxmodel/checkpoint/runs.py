@@ -1,44 +1,35 @@
 """A run folder, on a disk or in a bucket: its record, and which checkpoints are whole.
 
-    run.json            the format version, the config, and how the weights are stacked
+    run.json            the record: see `record.py`
     tokenizer/          the files that travel with the weights
-    checkpoints/STEP/   one Orbax checkpoint, whole once it holds Orbax's commit file
+    checkpoints/STEP/   one Orbax checkpoint
 
 A bucket can neither append nor rename a folder, so nothing here does.
 """
 
+import contextlib
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator
 
-import numpy as np
 from etils import epath
 
-from jaxmodel.checkpoint.storage import accessing, brief, storage_path, write_whole
-from jaxmodel.config import RunConfig
-from jaxmodel.config.weights import weight_specs
+from jaxmodel.checkpoint.errors import CheckpointRemoved
+from jaxmodel.checkpoint.record import RUN_VERSION, Record
+from jaxmodel.checkpoint.runs_weights import WeightReader
+from jaxmodel.checkpoint.storage import accessing, brief, is_passing, storage_path, write_whole
 from jaxmodel.errors import InputError, notice
 from jaxmodel.files import PathLike, decode_text, is_remote, parse_json, require_version
+from jaxmodel.formats.native import upgrade_v1
 from jaxmodel.formats.stored import Assets, StoredModel
 
-RUN_VERSION = 1
 COMMIT_FILE = "commit_success.txt"
-_RECORD = "run.json"
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """What `run.json` holds.
-
-    Attributes:
-        data: The fingerprint of the training data.
-        stacks: For each array that stacks repeated layers, the names of its weights in order.
-    """
-
-    config: RunConfig
-    data: str
-    stacks: Mapping[str, tuple[str, ...]]
+RECORD = "run.json"
+# Orbax writes the metadata first, the manifest after the last array, then the time of the commit
+# into the metadata, and last the commit file.
+_METADATA, _MANIFEST = "_CHECKPOINT_METADATA", "manifest.ocdbt"
 
 
 class RunFolder:
@@ -53,35 +44,37 @@ class RunFolder:
 
     def has_record(self) -> bool:
         with accessing(self):
-            return (self.path / _RECORD).exists()
+            return (self.path / RECORD).exists()
 
     def has_checkpoint(self) -> bool:
         return self.has_record() and bool(self.steps())
 
     def read_record(self) -> Record:
-        source = os.path.join(self.name, _RECORD)
+        source = os.path.join(self.name, RECORD)
         with accessing(source):
-            stored = parse_json(decode_text((self.path / _RECORD).read_bytes(), source), source)
+            stored = parse_json(decode_text((self.path / RECORD).read_bytes(), source), source)
         require_version(source, stored.get("version"), RUN_VERSION)
         try:
-            stacks = {key: tuple(map(str, names)) for key, names in stored["stacks"].items()}
-            return Record(RunConfig.from_dict(stored["config"]), stored["data"], stacks)
-        except (InputError, KeyError, TypeError, AttributeError) as error:
+            record = Record.from_dict(stored, self._written)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{source} is damaged ({error}); repair or restore it") from None
+        if record.version == 1:
+            model = upgrade_v1(record.config.model, self.read_assets())
+            record = dataclasses.replace(record, config=record.config.replace(model=model))
+        return record
+
+    def _written(self) -> float:
+        with accessing(self):
+            return (self.path / RECORD).stat().mtime
 
     def write_record(self, record: Record, assets: Assets) -> None:
-        stored = {
-            "version": RUN_VERSION,
-            "config": record.config.to_dict(),
-            "data": record.data,
-            "stacks": record.stacks,
-        }
+        stored = record.to_dict()
         with accessing(self):
             for name, _ in self.read_assets().files:
                 if assets.get(name) is None:
                     (self.path / "tokenizer" / name).unlink()
             # The record goes first: it is what marks the other files as this run's own.
-            write_whole(self.path / _RECORD, json.dumps(stored, indent=2).encode() + b"\n")
+            write_whole(self.path / RECORD, json.dumps(stored, indent=2).encode() + b"\n")
             for name, content in assets.files:
                 write_whole(self.path / "tokenizer" / name, content)
 
@@ -98,7 +91,30 @@ class RunFolder:
         with accessing(self):
             names = [child.name for child in self._children("checkpoints")]
             steps = {int(name) for name in names if name.isascii() and name.isdigit()}
-            return sorted(s for s in steps if (self.checkpoint(s) / COMMIT_FILE).exists() == whole)
+            return sorted(s for s in steps if self.is_whole(s) == whole)
+
+    def is_whole(self, step: int) -> bool:
+        """Whether Orbax finished it. Copies often lose the commit file, so the metadata counts."""
+        checkpoint = self.checkpoint(step)
+        if (checkpoint / COMMIT_FILE).exists():
+            return True
+        try:
+            committed = json.loads((checkpoint / _METADATA).read_bytes())["commit_timestamp_nsecs"]
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            return False
+        return bool(committed) and (checkpoint / _MANIFEST).exists()
+
+    def require_no_doubt(self) -> None:
+        """Refuse a checkpoint that has arrays, but nothing to say whether it was finished."""
+        for checkpoint in map(self.checkpoint, self.steps(whole=False)):
+            with accessing(self):
+                doubtful = not (checkpoint / _METADATA).exists()
+                doubtful = doubtful and (checkpoint / _MANIFEST).exists()
+            if doubtful:
+                raise InputError(
+                    f"{checkpoint} has lost its {COMMIT_FILE}, and may be whole; "
+                    "create that file to use it, or move the checkpoint away"
+                )
 
     def latest_step(self) -> int | None:
         """The newest whole checkpoint. Half-written ones after it are passed over, aloud."""
@@ -109,9 +125,30 @@ class RunFolder:
         return latest
 
     def delete(self, step: int) -> None:
-        # The commit file goes first, so that a half-deleted checkpoint never counts as whole.
-        (self.checkpoint(step) / COMMIT_FILE).unlink(missing_ok=True)
+        # In this order, a half-deleted checkpoint neither counts as whole nor leaves a doubt.
+        for name in (COMMIT_FILE, _MANIFEST):
+            (self.checkpoint(step) / name).unlink(missing_ok=True)
         self.checkpoint(step).rmtree(missing_ok=True)
+
+    @contextlib.contextmanager
+    def reading(self, step: int) -> Iterator[epath.Path]:
+        """Yield a checkpoint's path, and put a failure to read it into one line."""
+        try:
+            yield self.checkpoint(step)
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # Orbax wraps some of TensorStore's errors in a bare Exception.
+            if step not in self.steps():
+                raise CheckpointRemoved(self.checkpoint(step)) from error
+            if is_passing(error):
+                raise InputError(
+                    f"cannot reach the checkpoint {self.checkpoint(step)} ({brief(error)}); "
+                    "check the access to it and the free memory, and try again"
+                ) from error
+            raise InputError(
+                f"cannot read the checkpoint {self.checkpoint(step)} ({brief(error)}); restore it, "
+                "or move it away to use the one before"
+            ) from error
 
     def _children(self, name: str) -> list[epath.Path]:
         folder = self.path / name
@@ -124,52 +161,15 @@ def open_run(path: PathLike, *, step: int | None = None) -> StoredModel:
     folder = RunFolder(path)
     if is_remote(path) and not folder.has_record():
         raise InputError(
-            f"{folder} has no {_RECORD}, and only run folders are read from a bucket; "
+            f"{folder} has no {RECORD}, and only run folders are read from a bucket; "
             "check the path, or copy the model to a disk"
         )
     record = folder.read_record()
     step = folder.latest_step() if step is None else step
     if step is None:
+        folder.require_no_doubt()
         raise InputError(f"{folder} has no whole checkpoint yet; let it train until it saves")
     if step not in (steps := folder.steps()):
         raise InputError(f"{folder} has no checkpoint of step {step}; choose from {steps}")
-    reader = _WeightReader(folder.checkpoint(step), record)
+    reader = WeightReader(functools.partial(folder.reading, step), record)
     return StoredModel(record.config.model, reader, folder.read_assets())
-
-
-class _WeightReader:
-    """Reads single weights. A stack is held only until each of its layers has been read."""
-
-    def __init__(self, checkpoint: epath.Path, record: Record) -> None:
-        self._checkpoint = checkpoint
-        self._specs = weight_specs(record.config.model)
-        self._stacks = record.stacks
-        self._homes = {name: key for key, names in record.stacks.items() for name in names}
-        self._unread: dict[str, np.ndarray] = {}
-
-    def __call__(self, name: str) -> np.ndarray:
-        shape = self._specs[name].shape
-        if name not in self._homes:
-            return self._read(name, shape)
-        if name not in self._unread:
-            names = self._stacks[self._homes[name]]
-            stack = self._read(self._homes[name], (len(names), *shape))
-            self._unread.update(zip(names, stack, strict=True))
-        return self._unread.pop(name)
-
-    def _read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        # Orbax is slow to import, and most models are not loaded from a run.
-        from jaxmodel.checkpoint.runs_arrays import read_weight
-
-        array = read_weight(self._checkpoint, key)
-        if array.shape != shape:
-            raise damaged(self._checkpoint, f"{key} is {array.shape}, and the config says {shape}")
-        return array
-
-
-def damaged(checkpoint: epath.Path, cause: object) -> InputError:
-    """The error for a checkpoint that was whole once, and can no longer be read."""
-    return InputError(
-        f"cannot read the checkpoint {checkpoint} ({brief(cause)}); restore it, "
-        "or move it away to use the one before"
-    )

@@ -1,21 +1,17 @@
 """The arrays of a checkpoint: written by Orbax while training goes on, and read onto any mesh."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 
-from jaxmodel.checkpoint.runs import RunFolder, damaged
+from jaxmodel.checkpoint.errors import SaveError
+from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.checkpoint.storage import brief
-
-
-class SaveError(OSError):
-    """A checkpoint could not be written. The earlier ones are untouched."""
+from jaxmodel.errors import notice
 
 
 def _handler() -> ocp.PyTreeCheckpointHandler:
@@ -25,9 +21,10 @@ def _handler() -> ocp.PyTreeCheckpointHandler:
 class Saver:
     """Writes one checkpoint at a time in the background. Every process makes the same calls."""
 
-    def __init__(self, folder: RunFolder, *, keep: int | None) -> None:
+    def __init__(self, folder: RunFolder, *, keep: int | None, stacks: Collection[str]) -> None:
         self._folder = folder
         self._keep = keep
+        self._stacks = stacks
         # A commit file works on disks and in buckets alike, where a rename does not.
         self._checkpointer = ocp.AsyncCheckpointer(
             _handler(),
@@ -49,8 +46,12 @@ class Saver:
     def save(self, step: int, arrays: Any) -> None:
         """Return once the arrays are in host memory, so that their buffers may be donated."""
         self.wait()
+        options = jax.tree.map(lambda _: ocp.SaveArgs(), arrays)
+        # Each layer of a stack gets chunks of its own, so that it can be read alone.
+        options["weights"] |= dict.fromkeys(self._stacks, ocp.SaveArgs(shard_axes=(0,)))
+        request = ocp.args.PyTreeSave(arrays, save_args=options)
         with self._writing(step):
-            self._checkpointer.save(self._folder.checkpoint(step), args=ocp.args.PyTreeSave(arrays))
+            self._checkpointer.save(self._folder.checkpoint(step), args=request)
         self._pending = self._finisher.submit(self._finish, step)
 
     def check(self) -> None:
@@ -67,48 +68,37 @@ class Saver:
         with self._writing(step):
             self._checkpointer.wait_until_finished()
         if self._keep and jax.process_index() == 0:
-            for old in self._folder.steps()[: -self._keep]:
+            self._delete_old(step, self._keep)
+
+    def _delete_old(self, newest: int, keep: int) -> None:
+        try:
+            unfinished = [step for step in self._folder.steps(whole=False) if step < newest]
+            for old in (*unfinished, *self._folder.steps()[:-keep]):
                 self._folder.delete(old)
+        except Exception as error:  # Whatever the storage raises, this is not worth a run.
+            notice(f"an old checkpoint stays in {self._folder} until the next save: {brief(error)}")
 
     @contextlib.contextmanager
     def _writing(self, step: int) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:  # TensorStore raises ValueError for everything.
+        except Exception as error:  # TensorStore and a bucket's client raise no OSError.
             raise SaveError(f"the checkpoint of step {step} failed: {brief(error)}") from error
 
 
-def saved_parts(checkpoint: epath.Path) -> set[str]:
+def saved_parts(folder: RunFolder, step: int) -> set[str]:
     """The top-level keys of a checkpoint."""
-    with _reading(checkpoint):
+    with folder.reading(step) as checkpoint:
         return set(_handler().metadata(checkpoint).keys())
 
 
-def restore(checkpoint: epath.Path, target: Any) -> Any:
+def restore(folder: RunFolder, step: int, target: Any) -> Any:
     """Read the arrays that `target` describes, with its shardings; the rest is left on disk."""
     options = ocp.checkpoint_utils.construct_restore_args(target)
     request = ocp.args.PyTreeRestore(target, restore_args=options, partial_restore=True)
-    with _reading(checkpoint):
+    with folder.reading(step) as checkpoint:
         arrays = _handler().restore(checkpoint, args=request)
         for path, array in jax.tree.leaves_with_path(arrays):
             if not isinstance(array, jax.Array):
                 raise KeyError(f"it lacks {jax.tree_util.keystr(path)}")
     return arrays
-
-
-def read_weight(checkpoint: epath.Path, key: str) -> np.ndarray:
-    """One array of the weights, whole and on the host. No other process takes part."""
-    options = {"weights": {key: ocp.RestoreArgs(restore_type=np.ndarray)}}
-    request = ocp.args.PyTreeRestore(
-        {"weights": {key: 0.0}}, restore_args=options, partial_restore=True
-    )
-    with _reading(checkpoint):
-        return np.asarray(_handler().restore(checkpoint, args=request)["weights"][key])
-
-
-@contextlib.contextmanager
-def _reading(checkpoint: epath.Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Orbax wraps some of TensorStore's errors in a bare Exception.
-        raise damaged(checkpoint, error) from error

@@ -91,6 +91,6 @@ def _lease(folder: RunFolder) -> Iterator[Callable[[], bool]]:
     finally:
         done.set()
         thread.join()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Exception):  # A lease that stays only delays the next start.
             if _read(path).startswith(owner):
                 path.unlink()

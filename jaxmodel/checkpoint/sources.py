@@ -1,12 +1,17 @@
 """Opening what the user names as a model: a run folder, a model folder or a hub id."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from jaxmodel.checkpoint.errors import CheckpointRemoved
 from jaxmodel.config import ModelConfig
-from jaxmodel.errors import InputError
+from jaxmodel.errors import InputError, notice
 from jaxmodel.files import PathLike
 from jaxmodel.formats import folders
 from jaxmodel.formats.stored import StoredModel
+
+Result = TypeVar("Result")
+_RETRIES = 3
 
 
 def open_source(source: PathLike, *, step: int | None = None, **options: Any) -> StoredModel:
@@ -27,3 +32,13 @@ def open_config(source: PathLike, **options: Any) -> tuple[str, ModelConfig]:
     if folders.is_run(source) or "step" in options:
         return "run", open_source(source, **options).config
     return folders.open_config(source, **options)
+
+
+def on_newest_checkpoint(open_and_read: Callable[[], Result]) -> Result:
+    """Call it again where a live run deletes the checkpoint that it is reading."""
+    for _ in range(_RETRIES):
+        try:
+            return open_and_read()
+        except CheckpointRemoved as error:
+            notice(f"{error.checkpoint} was deleted while it was read, so the newest is taken")
+    return open_and_read()

@@ -10,6 +10,11 @@ from etils import epath
 from jaxmodel.errors import InputError, missing_extra
 from jaxmodel.files import PathLike, is_remote, local_path
 
+_PASSING_CODES = (
+    *("ABORTED", "DEADLINE_EXCEEDED", "UNAVAILABLE"),
+    *("PERMISSION_DENIED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED"),
+)
+
 
 def storage_path(path: PathLike) -> epath.Path:
     """An absolute local path, or a `gs://` one."""
@@ -52,6 +57,13 @@ def accessing(path: object) -> Iterator[None]:
         raise InputError(
             f"cannot use {error.filename or path}: {error.strerror or error}"
         ) from None
+    except Exception as error:
+        # A bucket's client has errors of its own, for a 503 or for lapsed credentials.
+        if isinstance(error, InputError) or not is_remote(str(path)):
+            raise
+        raise InputError(
+            f"cannot use {path}: {brief(error)}; check the access to it, and try again"
+        ) from None
 
 
 def brief(error: object) -> str:
@@ -63,3 +75,12 @@ def brief(error: object) -> str:
     text = str(error).partition("\n")[0]
     _, found, reason = text.partition("[OS error ")
     return reason.partition("]")[0] if found else text.partition(" [")[0][:200]
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether an error tells of the network, the permissions or the device, and not of the data."""
+    while error.__cause__:
+        error = error.__cause__
+    # TensorStore and XLA begin their messages with a status code.
+    passing = PermissionError | ConnectionError | TimeoutError
+    return isinstance(error, passing) or str(error).startswith(_PASSING_CODES)

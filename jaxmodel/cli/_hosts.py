@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import os
 import re
+from typing import Any
 
 from jaxmodel.console import Parser, positive_int, say
 from jaxmodel.errors import InputError
@@ -52,6 +54,14 @@ def hosts_from(args: argparse.Namespace) -> Hosts | None:
     return hosts
 
 
+def _all_gpus() -> dict[str, Any]:
+    """Under Slurm or MPI, JAX gives a process one GPU, even where it is alone on its host."""
+    tasks, nodes = (os.environ.get(f"SLURM_{name}") for name in ("NTASKS", "STEP_NUM_NODES"))
+    alone = (tasks and tasks == nodes) or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
+    # An empty list hides no device, where None would let JAX choose.
+    return {"local_device_ids": []} if alone and "JAX_LOCAL_DEVICE_IDS" not in os.environ else {}
+
+
 def connect(hosts: Hosts) -> None:
     import jax
 
@@ -59,7 +69,7 @@ def connect(hosts: Hosts) -> None:
     jax.config.update("jax_enable_preemption_service", False)
     if hosts.coordinator is None:
         try:
-            jax.distributed.initialize()
+            jax.distributed.initialize(**_all_gpus())
         except ValueError as error:
             raise InputError(
                 f"--distributed found no TPU pod or Slurm job ({error}); "

@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +46,19 @@ def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
             jax.config.update("jax_num_cpu_devices", local)
     if jax.default_backend() == "cpu" and 1 < devices <= jax.device_count():
         say(f"simulating {devices} devices on the CPU")
+    if hosts is not None:
+        from jaxmodel.train.hosts import gather
+
+        gather(0)  # The first collective has a short time-out, so it comes before any slow work.
+
+
+@contextlib.contextmanager
+def on_all_hosts() -> Iterator[None]:
+    """Bad input on one host ends all."""
+    from jaxmodel.train.hosts import together
+
+    with together():
+        yield
 
 
 def train(config: RunConfig, out: str | None, **options: Any) -> "TrainState | None":
@@ -55,7 +69,10 @@ def train(config: RunConfig, out: str | None, **options: Any) -> "TrainState | N
 
     _report_failed_saves_once()
     try:
-        return run(config, out, **options)
+        # JAX writes its cache on process 0 alone, so the others need one that they all see.
+        cache = jax.config.values["jax_compilation_cache_dir"]
+        shared = jax.process_count() > 1 and cache in (None, str(_cache()))
+        return run(config, out, keep_compiled=shared, **options)
     except Exception as error:
         if jax.process_count() > 1:
             _leave_soon(2 if isinstance(error, InputError) else 1)
@@ -85,14 +102,18 @@ def _report_failed_saves_once() -> None:
     sys.unraisablehook = unless_abandoned
 
 
+def _cache() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home) / "jaxmodel" / "xla"
+
+
 def _keep_compilations() -> None:
     """Keep compiled programs in the user's cache folder, unless JAX was told another place."""
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(home) / "jaxmodel" / "xla"
+    folder = _cache()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):

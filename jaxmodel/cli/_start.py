@@ -1,17 +1,18 @@
-"""Where `jaxmodel pretrain` takes its first weights from, given `--save` and `--load`."""
+"""Where `jaxmodel pretrain` starts, given `--save` and `--load`."""
 
 import dataclasses
+import functools
 import re
 from typing import TYPE_CHECKING, Any, Self
 
+from jaxmodel.checkpoint.record import Order, Stretch
 from jaxmodel.checkpoint.sources import open_source
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import ModelConfig, RunConfig
 from jaxmodel.config._base import require
 from jaxmodel.errors import InputError, notice
 from jaxmodel.files import local_path
-from jaxmodel.formats.equivalence import differences
 from jaxmodel.formats.folders import enclosing_run
-from jaxmodel.formats.megatron.checkpoint import detect
+from jaxmodel.formats.megatron.checkpoint import detect, progress
 from jaxmodel.formats.megatron.flags import Flags
 from jaxmodel.formats.megatron.vocabulary import resized
 from jaxmodel.formats.stored import StoredModel
@@ -23,6 +24,12 @@ _MODEL_FILE = re.compile(
     r"config\.json|release|\.metadata|_METADATA|(latest_checkpointed|iter|mp_rank)_.+"
     r"|.+\.(safetensors|bin|pt)"
 )
+# Scripts often give these flags their default value, which then is no omission.
+_PLAIN_SETTINGS = {
+    "norm.eps": "norm_epsilon",
+    "norm_eps": "norm_epsilon",
+    "rope.base": "rotary_base",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,33 +56,57 @@ class Start:
             load_rng=not flags.no_load_rng,
         )
 
-    def options(self, model: ModelConfig, words: list[str]) -> dict[str, Any]:
+    def options(self, config: RunConfig, flags: Flags, words: list[str]) -> dict[str, Any]:
         """The options of `train.run` that choose the first state."""
         from jaxmodel.checkpoint.runs import RunFolder
+        from jaxmodel.train.initial import Initial, names_of
 
         save, load = (RunFolder(path) if path else None for path in (self.save, self.load))
         parts = {"load_optimizer": self.load_optimizer, "load_rng": self.load_rng}
-        if save and save.has_checkpoint():
-            if load and load.path == save.path and not self.finetune:
-                return parts
+        in_place = save and load and load.path == save.path
+        resuming = save and save.has_checkpoint()
+        if resuming and not (in_place and not self.finetune):
             notice(
                 f"--save {save} holds checkpoints, so that run goes on; "
                 "name a new folder to restart"
             )
-            return {}
-        if not load:
-            return {}
-        resumable = load.has_checkpoint()
-        if resumable and not self.finetune:
+            parts = {}
+        if not load or (resuming and in_place):
+            return parts if load else {}
+        if load.has_record():
+            load.require_no_doubt()
+        if load.has_checkpoint() and not self.finetune:
             return parts | {"load": load.name}
-        if not resumable and _is_bare(load):
-            require(not self.must_load, f"--load {load} holds no checkpoint; check the path")
-            notice(f"--load {load} holds no checkpoint, so the run starts from random weights")
+        if not load.has_checkpoint() and _is_bare(load):
+            if not resuming:
+                needed = self.must_load or (self.finetune and not in_place)
+                require(not needed, f"--load {load} holds no checkpoint; check the path")
+                notice(f"--load {load} holds no checkpoint, so the run starts from random weights")
             return {}
-        initial = _initial_model(load.name, model, words)
-        if not self.finetune:
-            notice(f"only the weights of --load {load} are read, so the run starts at step 0")
+        initial = Initial(
+            functools.partial(_initial_model, load.name, config.model, words),
+            names_of(load.name),
+            stated=tuple(setting for setting, key in _PLAIN_SETTINGS.items() if flags.given(key)),
+            progress=functools.partial(self._progress, load.name, config),
+        )
         return {"init": initial}
+
+    def _progress(self, source: str, config: RunConfig) -> tuple[int, Order] | None:
+        """Where Megatron had come to, unless this is a fine-tuning."""
+        if self.finetune:
+            return None
+        found = progress(source) if detect(local_path(source)) else None
+        if found is None:
+            notice(f"--load {source} records no training, so the run starts at step 0")
+            return None
+        if self.load_optimizer:
+            notice(f"the optimiser in --load {source} is not read, so Adam's moments start at zero")
+        size = found.batch_size or config.train.batch_size
+        reached = Stretch(
+            step=found.step, samples=found.samples or found.step * size, batch_size=size
+        )
+        planned = found.planned_samples or Order.fresh(config).planned
+        return found.step, Order(planned=planned, stretches=(reached,))
 
 
 def _is_bare(folder: "RunFolder") -> bool:
@@ -88,8 +119,6 @@ def _is_bare(folder: "RunFolder") -> bool:
 
 
 def _initial_model(source: str, model: ModelConfig, words: list[str]) -> StoredModel:
-    from jaxmodel.train.checks import check_initial_model
-
     try:
         stored = open_source(source)
     except InputError:
@@ -102,9 +131,4 @@ def _initial_model(source: str, model: ModelConfig, words: list[str]) -> StoredM
         f"--load {source} has {rows} vocabulary rows, and the flags give {model.vocab_size}, as "
         f"after a change of --tensor-model-parallel-size; add --padded-vocab-size {rows}",
     )
-    stored = resized(stored, model.vocab_size)
-    for found in differences(stored.config, model):
-        name, theirs, ours = found.setting, found.ours, found.theirs
-        notice(f"--load {source} has {name} = {theirs}, and the flags train with {ours}")
-    check_initial_model(model, stored.config, f"--load {source}")
-    return stored
+    return resized(stored, model.vocab_size)

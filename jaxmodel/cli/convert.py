@@ -4,14 +4,13 @@ import argparse
 import dataclasses
 from typing import Any, get_args
 
-from jaxmodel.checkpoint.sources import open_source
+from jaxmodel.checkpoint.sources import on_newest_checkpoint, open_source
 from jaxmodel.cli import _sources
 from jaxmodel.config import count_parameters
 from jaxmodel.console import Parser, positive_int, say
 from jaxmodel.errors import InputError
 from jaxmodel.files import local_path
 from jaxmodel.formats import folders
-from jaxmodel.formats.assets import with_tokenizer
 from jaxmodel.formats.megatron.experts import Form
 from jaxmodel.formats.megatron.model import Trainer
 from jaxmodel.formats.stored import StoredModel
@@ -29,8 +28,13 @@ _WRITE_OPTIONS = {
 def main(words: list[str]) -> None:
     args = _parser().parse_args(words)
     options = _write_options(args)
-    if args.overwrite and _holds(args.dest, args.source):
+    source, dest = (local_path(path).resolve() for path in (args.source, args.dest))
+    if args.overwrite and not folders.is_run(source) and source in (dest, dest / "release"):
         raise InputError(f"replacing {args.dest} would delete {args.source}; name a new folder")
+    on_newest_checkpoint(lambda: _convert(args, options))
+
+
+def _convert(args: argparse.Namespace, options: dict[str, Any]) -> None:
     stored = open_source(args.source, **_sources.read_options(args))
     stored = stored.with_rope_length(args.rope_length)
     if args.tokenizer is not None:
@@ -51,7 +55,7 @@ def _parser() -> Parser:
     add("source", metavar="SOURCE", help="a run folder, a model folder of any format, or a hub id")
     add("dest", metavar="DEST", help="the folder to write; it appears whole or not at all")
     add("--to", choices=folders.WRITABLE, default="native", help="the format to write (native)")
-    add("--overwrite", action="store_true", help="replace DEST and all that it holds")
+    add("--overwrite", action="store_true", help="replace the model in DEST; its other files stay")
     add(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
@@ -89,12 +93,8 @@ def _write_options(args: argparse.Namespace) -> dict[str, Any]:
     return by_format.get(args.to, {})
 
 
-def _holds(folder: str, other: str) -> bool:
-    inner = local_path(other)
-    return inner.exists() and inner.resolve().is_relative_to(local_path(folder).resolve())
-
-
 def _with_tokenizer(stored: StoredModel, source: str) -> StoredModel:
+    from jaxmodel.formats.retokenizing import with_tokenizer
     from jaxmodel.formats.tokenizer import Tokenizer, load_assets
 
     assets = load_assets(source)

@@ -10,8 +10,10 @@ from jaxmodel.cli._start import Start
 from jaxmodel.config import ModelConfig, RunConfig, count_parameters
 from jaxmodel.config._base import require
 from jaxmodel.console import Parser, positive_int, say
+from jaxmodel.data.shuffles import require_order_fits
 from jaxmodel.errors import InputError, Notice, notice
 from jaxmodel.files import is_remote, local_path
+from jaxmodel.formats.destination import run_export
 from jaxmodel.formats.megatron.flags import Flags
 from jaxmodel.formats.megatron.reference import summary
 from jaxmodel.formats.megatron.run import read_run
@@ -87,7 +89,8 @@ def main(words: list[str]) -> int:
         "log_every": flags.log_interval,
         "check_finite": not flags.no_check_for_nan_in_loss_and_grad,
         "save_optimizer": not (start.save and flags.no_save_optim),
-        "cache_dir": flags.handler_name and flags.data_cache_path,
+        "cache_dir": flags.data_cache_path,
+        "count_samples": bool(flags.train_samples),
     }
     devices = args.devices
     if not args.dry_run:
@@ -101,22 +104,34 @@ def main(words: list[str]) -> int:
         _require_exportable(config.model)
     flags.report_unused()
     if args.dry_run:
+        train = config.train
+        require_order_fits(
+            config.data, seq_len=train.seq_len, samples=train.steps * train.batch_size
+        )
         print(json.dumps(_describe(config), indent=2))
         return 0
-    return _train(config, start.save, options | start.options(config.model, words), export=export)
+    with _runtime.on_all_hosts():
+        options |= start.options(config, flags, words)
+    return _train(config, start.save, options, export=export)
 
 
 def _train(config: RunConfig, out: str | None, options: dict[str, Any], *, export: bool) -> int:
     from jaxmodel.checkpoint import save
+    from jaxmodel.train.errors import CannotResume
 
     if not out:
         notice("there is no --save, so the weights are not kept")
-    state = _runtime.train(config, out or None, **options)
+    try:
+        state = _runtime.train(config, out or None, **options)
+    except CannotResume as error:
+        raise InputError(
+            f"cannot resume {error.folder}: {error.cause}; undo that, or start a new run from "
+            f"these weights: --load {error.folder} --finetune, with another folder as --save"
+        ) from None
     if state is None:
         return 1
     if export and out:
-        target = local_path(out) / f"hf_{int(state.step)}"
-        if not target.exists():
-            save(state.model, target, format="hf")
+        target = run_export(local_path(out), int(state.step))
+        save(state.model, target, format="hf", overwrite=True)
         say(f"the Hugging Face export is {target}")
     return 0

@@ -1,18 +1,21 @@
 """`jaxmodel train`: a preset, a config file or a model to fine-tune, and flags on top."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any, get_args
 
-from jaxmodel.checkpoint.sources import open_source
+from jaxmodel.checkpoint.record import Record
+from jaxmodel.checkpoint.sources import open_config
 from jaxmodel.cli import _runtime
 from jaxmodel.cli._hosts import add_host_arguments, hosts_from
 from jaxmodel.config import MeshConfig, ModelConfig, OptimizerConfig, RunConfig, TrainConfig, preset
 from jaxmodel.config.presets import PRESETS
-from jaxmodel.config.training import Remat
+from jaxmodel.config.training import Remat, read_toml
+from jaxmodel.config.weights import weight_specs
 from jaxmodel.console import Parser, positive_int
-from jaxmodel.errors import InputError
+from jaxmodel.errors import InputError, notice
 
 # Each of these flags sets the field of its name.
 _TRAIN_FLAGS: dict[str, tuple[Callable[[str], int], str]] = {
@@ -34,7 +37,8 @@ def _parser() -> Parser:
     parser = Parser(
         "jaxmodel train",
         "Train a model, or fine-tune one. The same command again resumes.\n"
-        "A flag overrides what the preset or the config says.",
+        "A flag overrides what the preset or the config says. With neither, nor --init,\n"
+        "the run in --out goes on with its own settings.",
         "jaxmodel train --preset tiny --data notes.txt --out runs/tiny --mesh tp=2,ep=2",
     )
     what = parser.add_argument_group("what to train")
@@ -44,7 +48,7 @@ def _parser() -> Parser:
     what.add_argument(
         "--init",
         metavar="MODEL",
-        help="start from the weights of a run folder, a model folder or a hub id",
+        help="start from this model: a run folder, a model folder or a hub id",
     )
     what.add_argument("--out", required=True, metavar="DIR", help="the run folder; may be gs://")
 
@@ -64,11 +68,21 @@ def _parser() -> Parser:
         help="validation data, in place of a share of --data",
     )
     data.add_argument(
+        "--split",
+        type=_shares,
+        metavar="A,B,C",
+        help="the shares of --data for training, validation and test (969,30,1)",
+    )
+    data.add_argument(
         "--tokenizer",
         metavar="SOURCE",
         help="'bytes', a folder or a hub id (that of --init, else bytes)",
     )
-    data.add_argument("--data-cache", metavar="DIR", help="keep tokenized text for the next start")
+    data.add_argument(
+        "--data-cache",
+        metavar="DIR",
+        help="keep tokenized text and large orders for the next start",
+    )
 
     how = parser.add_argument_group("training")
     for name, (kind, text) in _TRAIN_FLAGS.items():
@@ -93,6 +107,12 @@ def _window(text: str) -> tuple[int, int]:
     raise argparse.ArgumentTypeError(f"needs a first and a last step like 10:12, not {text!r}")
 
 
+def _shares(text: str) -> list[float]:
+    if re.fullmatch(r"[0-9]*\.?[0-9]+( *, *[0-9]*\.?[0-9]+){0,2}", text.strip()):
+        return [*map(float, text.split(",")), 0, 0][:3]
+    raise argparse.ArgumentTypeError(f"needs up to three shares like 90,10,0, not {text!r}")
+
+
 def _given(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -109,7 +129,13 @@ def _fine_tuning_config(model: ModelConfig) -> RunConfig:
 
 def _with_flags(config: RunConfig, args: argparse.Namespace) -> RunConfig:
     train = {name: getattr(args, name) for name in (*_TRAIN_FLAGS, "dtype", "remat")}
-    data = _given(paths=args.data, valid_paths=args.valid_data, tokenizer=args.tokenizer)
+    data = _given(
+        paths=args.data, valid_paths=args.valid_data, split=args.split, tokenizer=args.tokenizer
+    )
+    if args.split and data.get("valid_paths", config.data.valid_paths):
+        raise InputError(
+            "with validation data of its own, all of --data is trained on; drop --split"
+        )
     optimizer = _given(lr=args.lr, warmup_steps=args.warmup_steps)
     if args.lr is not None and config.optimizer.lr:
         optimizer["min_lr"] = args.lr * (config.optimizer.min_lr / config.optimizer.lr)
@@ -121,28 +147,83 @@ def _with_flags(config: RunConfig, args: argparse.Namespace) -> RunConfig:
     )
 
 
-def main(words: list[str]) -> int:
-    args = _parser().parse_args(words)
-    hosts = hosts_from(args)
-    init = args.init
+def _preset_config(name: str, model: ModelConfig | None) -> RunConfig:
+    config = preset(name)
+    if model in (None, config.model):
+        return config
+    assert model
+    shapes = [{k: spec.shape for k, spec in weight_specs(m).items()} for m in (model, config.model)]
+    if shapes[0] != shapes[1]:
+        raise InputError(
+            f"the initial model does not fit the preset {name}, whose settings are for a model "
+            "of other sizes; leave out --preset, or give --config"
+        )
+    notice(f"the model is the initial one; the preset {name} gives the other settings")
+    return config.replace(model=model)
+
+
+def _config(args: argparse.Namespace, model: ModelConfig | None, run: Record | None) -> RunConfig:
+    """`model` is the one that the run starts or started from, and `run` the one to resume."""
     if args.preset is not None:
-        config = preset(args.preset)
+        config = _preset_config(args.preset, model)
     elif args.config is not None:
-        config = RunConfig.from_toml(args.config)
-    elif init is not None:
-        init = open_source(init)
-        config = _fine_tuning_config(init.config)
+        config = RunConfig.from_toml(args.config, model=model)
+    elif args.init is not None and model:
+        config = _fine_tuning_config(model)
+    elif run:
+        config = run.config
     else:
         raise InputError(
             "say what to train: give --preset NAME, --config FILE.toml or --init MODEL"
         )
     config = _with_flags(config, args)
     config.mesh.check(config.model)
-    _runtime.prepare(config.mesh.devices, hosts=hosts)
+    return config
+
+
+def _run_to_resume(out: str) -> Record | None:
+    from jaxmodel.checkpoint.runs import RunFolder  # Its storage library would slow `--help`.
+
+    folder = RunFolder(out)
+    return folder.read_record() if folder.has_checkpoint() else None
+
+
+def _first_model(args: argparse.Namespace, run: Record) -> ModelConfig | None:
+    """The config of the model that a run started from, which need not exist any more."""
+    if run.ancestor and run.ancestor.model:
+        return run.ancestor.model
+    unnamed = args.config is not None and "model" not in read_toml(args.config)
+    return run.config.model if args.init is not None or unnamed else None
+
+
+def _mesh(args: argparse.Namespace) -> MeshConfig:
+    """The mesh alone, which is known before the initial model is."""
+    if args.mesh is not None:
+        return MeshConfig.parse(args.mesh)
+    with contextlib.suppress(InputError, AttributeError):  # The whole config's check says more.
+        if args.config is not None:
+            return MeshConfig.from_dict(read_toml(args.config).get("mesh", {}))
+    return MeshConfig() if args.preset is None else preset(args.preset).mesh
+
+
+def main(words: list[str]) -> int:
+    args = _parser().parse_args(words)
+    hosts, run = hosts_from(args), _run_to_resume(args.out)
+    if args.init is None or run:
+        config = _config(args, _first_model(args, run) if run else None, run)
+        _runtime.prepare(config.mesh.devices, hosts=hosts)
+    else:
+        # The hosts meet first, since a download may take longer than they wait for each other.
+        _runtime.prepare(_mesh(args).devices, hosts=hosts)
+        with _runtime.on_all_hosts():
+            config = _config(args, open_config(args.init)[1], None)
+
+    from jaxmodel.train.initial import ALL, Initial
+
     state = _runtime.train(
         config,
         args.out,
-        init=init,
+        init=None if args.init is None else Initial.of(args.init, stated=ALL),
         tensorboard=args.tensorboard,
         log_every=args.log_every,
         profile=args.profile,

@@ -2,11 +2,12 @@
 
 import re
 import tomllib
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from jaxmodel.config._base import Config, Count, Length, NonNegative, Positive, Rate, Size, require
 from jaxmodel.config.mesh import MeshConfig
 from jaxmodel.config.model import ModelConfig
+from jaxmodel.config.overlay import overlaid
 from jaxmodel.config.patterns import SYMBOLS
 from jaxmodel.errors import InputError, notice
 from jaxmodel.files import PathLike, read_text, require_version
@@ -111,23 +112,33 @@ class RunConfig(Config):
     mesh: MeshConfig = MeshConfig()
 
     @classmethod
-    def from_toml(cls, path: PathLike) -> Self:
-        """Read a config file."""
-        text = read_text(path)
+    def from_toml(cls, path: PathLike, *, model: ModelConfig | None = None) -> Self:
+        """Read a config file. Given a `model`, its [model] table only changes the keys it gives."""
+        data = read_toml(path)
+        keys = data.get("model", {})
         try:
-            data = tomllib.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid TOML: {error}{_line_of(error, text)}") from None
-        require_version(path, data.get("version", CONFIG_VERSION), CONFIG_VERSION)
-        try:
+            if model and isinstance(keys, dict):
+                data["model"] = overlaid(model, keys)
             config = cls.from_dict(data)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+        present = {branch.kind for layer in config.model.stack for branch in layer.branches}
         for symbol, kind in SYMBOLS.items():
             changed = getattr(config.model, kind) != getattr(ModelConfig, kind)
-            if changed and symbol not in (config.model.pattern or ""):
+            if kind in keys and kind not in present and (changed or model):
                 notice(f"{path}: model.{kind} has no effect, since the pattern has no {symbol}")
         return config
+
+
+def read_toml(path: PathLike) -> dict[str, Any]:
+    """The tables of a config file, with only its version checked."""
+    text = read_text(path)
+    try:
+        data = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}{_line_of(error, text)}") from None
+    require_version(path, data.get("version", CONFIG_VERSION), CONFIG_VERSION)
+    return data
 
 
 def _line_of(error: Exception, text: str) -> str:

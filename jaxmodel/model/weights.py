@@ -38,12 +38,21 @@ def from_stored(
 
 
 def _read(stored: StoredModel, slot: Slot, dtype: np.dtype) -> Array:
-    host = np.empty(slot.shape, np.float32 if slot.spec.float32 else dtype)
+    """The host holds one layer's weight, and of the stack only what its own devices take."""
+    whole = (slice(None),) * len(slot.shape)
+    cuts = slot.sharding.addressable_devices_indices_map(slot.shape) if slot.sharding else {}
+    shape = slot.sharding.shard_shape(slot.shape) if slot.sharding else slot.shape
+    # Devices that hold copies share one buffer. A slice cannot be a key, so its text is.
+    distinct = {str(cut): cut or whole for cut in cuts.values() or [whole]}
+    shards = {key: np.empty(shape, np.float32 if slot.spec.float32 else dtype) for key in distinct}
     for index, name in enumerate(slot.names):
-        host[index if slot.stacked else ...] = stored.read(name)
+        weight = stored.read(name)
+        for key, cut in distinct.items():
+            shards[key][index if slot.stacked else ...] = weight[cut[slot.stacked :]]
     if slot.sharding is None:
-        return jax.device_put(host)
-    return jax.make_array_from_callback(slot.shape, slot.sharding, host.__getitem__)
+        return jax.device_put(shards[str(whole)])
+    placed = [jax.device_put(shards[str(cut)], device) for device, cut in cuts.items()]
+    return jax.make_array_from_single_device_arrays(slot.shape, slot.sharding, placed)
 
 
 def named_weights(module: Module) -> dict[str, Array]:

@@ -42,6 +42,8 @@ def _arrange(sizes: MeshConfig, devices: Sequence[jax.Device]) -> np.ndarray:
     shape = [getattr(sizes, axis) for axis in MESH_AXES]
     slices = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
     if len(slices) == 1:
+        if not _fill_a_box(devices):  # Such as 3 of a host's 4 chips, which JAX cannot lay out.
+            return np.array(devices).reshape(shape)
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     if len(set(slices.values())) > 1:
         raise InputError(
@@ -62,6 +64,14 @@ def _arrange(sizes: MeshConfig, devices: Sequence[jax.Device]) -> np.ndarray:
     return mesh_utils.create_hybrid_device_mesh(
         within, across, devices, allow_split_physical_axes=True
     )
+
+
+def _fill_a_box(devices: Sequence[jax.Device]) -> bool:
+    """Whether TPU chips leave no gap in their grid. Other devices have no grid."""
+    if devices[0].platform != "tpu":
+        return True
+    places = np.array([[*device.coords, device.core_on_chip] for device in devices])
+    return bool(np.prod(np.ptp(places, axis=0) + 1) == len(devices))
 
 
 def mesh_sizes(mesh: Mesh | None) -> MeshConfig:

@@ -3,12 +3,19 @@
 import jax
 from jax.sharding import Mesh
 
-from jaxmodel.config import ModelConfig, MoEConfig, RunConfig, count_parameters
+from jaxmodel.config import MoEConfig, RunConfig, count_parameters
 from jaxmodel.config._base import require
-from jaxmodel.config.weights import weight_specs
 from jaxmodel.errors import notice
 from jaxmodel.layers.weights import require_room
 from jaxmodel.sharding import make_mesh
+
+
+def check_hosts() -> None:
+    require(
+        jax.process_count() == 1 or jax.distributed.is_initialized(),
+        f"this host is one of {jax.process_count()} in a pod, and they have not met; run the "
+        "command on each with --distributed, or in Python call jax.distributed.initialize() first",
+    )
 
 
 def checked_mesh(config: RunConfig) -> Mesh | None:
@@ -63,17 +70,6 @@ def _check_room(config: RunConfig, mesh: Mesh | None) -> None:
     residuals = tokens // train.accumulation * len(model.stack) * model.hidden_size * 2
     what = f"the activations of a batch of {train.batch_size} x {train.seq_len} tokens"
     require_room(3 * 4 * tokens + residuals, mesh, what)
-
-
-def check_initial_model(wanted: ModelConfig, given: ModelConfig, source: object) -> None:
-    """Weights of the same names and shapes can start a run, whatever its dropout or losses."""
-    ours, theirs = ({k: s.shape for k, s in weight_specs(c).items()} for c in (wanted, given))
-    for name in ours | theirs:
-        require(
-            ours.get(name) == theirs.get(name),
-            f"{source} does not fit the config: {name} is {theirs.get(name, 'absent')} there and "
-            f"{ours.get(name, 'absent')} in the config; match what jaxmodel describe shows",
-        )
 
 
 def check_options(

@@ -4,9 +4,8 @@ import contextlib
 import importlib.util
 import json
 import math
-import os
+import re
 import socket
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,37 +15,20 @@ from etils import epath
 
 from jaxmodel.checkpoint.storage import write_whole
 from jaxmodel.errors import notice
-from jaxmodel.files import is_remote
 from jaxmodel.train import plots
+from jaxmodel.train.logs import Log, open_log, tolerating
 
 METRICS = "metrics.jsonl"
 UPLOAD_SECONDS = 60.0
 
-
-class _GrowingFile:
-    """A file that is appended to. For a bucket it grows on this host, and is uploaded whole."""
-
-    def __init__(self, path: epath.Path, start: bytes, stack: contextlib.ExitStack) -> None:
-        self.path = path
-        self.local = Path(os.fspath(path))
-        if is_remote(path):
-            self.local = Path(stack.enter_context(tempfile.TemporaryDirectory())) / path.name
-        write_whole(epath.Path(self.local), start)
-        self._file = stack.enter_context(open(self.local, "ab", buffering=0))  # noqa: SIM115
-
-    def write(self, data: bytes) -> None:
-        while data:  # A disk that is filling up takes a part, and only then refuses.
-            data = data[self._file.write(data) :]
-
-    def sync(self) -> None:
-        if is_remote(self.path):
-            write_whole(self.path, self.local.read_bytes())
-        else:
-            os.fsync(self._file.fileno())
+_STEP = re.compile(rb'\{\s*"step":\s*([0-9]+)')
 
 
 class Journal:
-    """Records each step once. It forgets the steps after `start`, which are about to be redone."""
+    """Records each step once. It forgets the steps after `start`, which are about to be redone.
+
+    Once it is open, nothing here raises: a run is worth more than its log.
+    """
 
     def __init__(
         self,
@@ -60,9 +42,9 @@ class Journal:
         self._metrics = self._events = None
         self._lines = 0
         if folder is not None:
-            kept = list(_lines_up_to(folder / METRICS, start))
-            self._lines = len(kept)
-            self._metrics = _GrowingFile(folder / METRICS, b"".join(kept), stack)
+            self._metrics = open_log(folder / METRICS, stack, joined=True)
+            self._lines, size = _lines_up_to(self._metrics.local, start)
+            self._metrics.truncate(size)
             if missing := [m for m in ("matplotlib", "tensorboardX") if not _installed(m)]:
                 notice(
                     f"plots and TensorBoard need {' and '.join(missing)}: "
@@ -70,7 +52,11 @@ class Journal:
                 )
         if tensorboard is not None and _installed("tensorboardX"):
             name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
-            self._events = _GrowingFile(tensorboard / name, _opening_events(start), stack)
+            self._events = open_log(tensorboard / name, stack, joined=False)
+            self._events.write(_opening_events(start))
+
+    def _logs(self) -> Iterator[Log]:
+        return filter(None, (self._metrics, self._events))
 
     def write(self, record: Mapping[str, Any]) -> None:
         if self._metrics:
@@ -82,15 +68,25 @@ class Journal:
             self.sync()
 
     def sync(self) -> None:
-        """Make what was written durable. It precedes a save, so no checkpoint outruns its log."""
-        for file in filter(None, (self._metrics, self._events)):
-            file.sync()
+        """Make what was written durable or, for a bucket, begin to. It precedes each save."""
+        for log in self._logs():
+            log.sync()
         self._synced = time.monotonic()
+
+    def close(self) -> None:
+        for log in self._logs():
+            log.finish()
+        self.plot()
+
+    def abandon(self) -> None:
+        """Write no more, since the folder is another run's."""
+        for log in self._logs():
+            log.abandon()
 
     def plot(self) -> None:
         if self._folder is not None and self._metrics and _installed("matplotlib"):
-            with open(self._metrics.local, encoding="utf-8") as lines:
-                for name, picture in plots.draw(lines, self._lines).items():
+            with tolerating("the plots were not written"), open(self._metrics.local, "rb") as lines:
+                for name, picture in plots.draw(_records(lines), self._lines).items():
                     write_whole(self._folder / name, picture)
 
 
@@ -98,11 +94,22 @@ def _installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
-def _lines_up_to(path: epath.Path, last: int) -> Iterator[bytes]:
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # A crash may have torn one.
-            if json.loads(line)["step"] <= last:
-                yield line + b"\n"
+def _lines_up_to(path: Path, last: int) -> tuple[int, int]:
+    """The lines and bytes up to the end of the step `last`. A crash may have torn a later one."""
+    kept, size = (0, 0), 0
+    with open(path, "rb") as lines:
+        for count, line in enumerate(lines, 1):
+            size += len(line)
+            step = _STEP.match(line)
+            if step and int(step[1]) <= last and line.endswith(b"\n"):
+                kept = count, size
+    return kept
+
+
+def _records(lines: Iterator[bytes]) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            yield json.loads(line)
 
 
 def _finite(value: Any) -> Any:

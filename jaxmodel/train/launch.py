@@ -1,7 +1,8 @@
 """A whole run: check the input, claim the folder, find the first state, and loop."""
 
 import contextlib
-import dataclasses
+import datetime
+import math
 import os
 from collections.abc import Callable
 
@@ -9,21 +10,21 @@ from etils import epath
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxmodel.checkpoint.record import Ancestor, Record
 from jaxmodel.checkpoint.runs import RunFolder
-from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.checkpoint.storage import storage_path
 from jaxmodel.config import RunConfig, count_parameters
 from jaxmodel.config._base import require
-from jaxmodel.data import Data, load_data
-from jaxmodel.errors import import_extra, notice
-from jaxmodel.files import PathLike
+from jaxmodel.data import load_data
+from jaxmodel.errors import import_extra
+from jaxmodel.files import PathLike, is_remote
 from jaxmodel.formats.stored import Assets, StoredModel
 from jaxmodel.model import Model
-from jaxmodel.model.weights import from_stored
-from jaxmodel.train import checks, hosts, resume
+from jaxmodel.train import checks, hosts, report, resume
+from jaxmodel.train.initial import Initial
 from jaxmodel.train.loop import Loop
-from jaxmodel.train.output import NOT_SHARED, Output
-from jaxmodel.train.report import Record, display
+from jaxmodel.train.origin import Origin, ancestor_of, compare_runs, find_origin
+from jaxmodel.train.output import NOT_SHARED, Output, compilation_cache_in
 from jaxmodel.train.state import TrainState, init_state
 
 
@@ -31,7 +32,7 @@ def run(
     config: RunConfig,
     out: PathLike | None,
     *,
-    init: PathLike | StoredModel | None = None,
+    init: PathLike | StoredModel | Initial | None = None,
     load: PathLike | None = None,
     load_optimizer: bool = True,
     load_rng: bool = True,
@@ -41,17 +42,20 @@ def run(
     profile: tuple[int, int] | None = None,
     check_finite: bool = True,
     cache_dir: PathLike | None = None,
-    on_step: Callable[[Record], None] | None = None,
+    count_samples: bool = False,
+    keep_compiled: bool = False,
+    on_step: Callable[[report.Record], None] | None = None,
 ) -> TrainState:
     """Train to `config.train.steps` on `config.mesh`, and return the last state.
 
     A run starts from the first of these that exists: the newest whole checkpoint in `out`, the
-    newest in `load`, the weights of `init`, and random weights. SIGTERM and Ctrl-C take effect
-    after a checkpoint. With several processes, each makes the same call.
+    newest in `load`, the weights of `init`, and random weights. SIGTERM, SIGHUP and Ctrl-C take
+    effect after a checkpoint. With several processes, each makes the same call.
 
     Args:
         out: The run folder, local or `gs://`. With None, nothing is saved.
-        init: Any model that loads, a run folder too. Only its weights and tokenizer are used.
+        init: Any model that loads, a run folder too. Its weights and tokenizer are used. A
+            setting that changes its function must not be left at its default in `config.model`.
         load: Another run folder to go on from, at its step. It is only read.
         load_optimizer: False starts Adam's moments at zero when a checkpoint is restored.
         load_rng: False takes the random state from the config's seed.
@@ -60,44 +64,79 @@ def run(
         log_every: Steps between printed lines. The files get every step.
         profile: The first and last step of a trace, written beside the events.
         check_finite: False trains on through a non-finite loss.
-        cache_dir: Where tokenized text is kept.
+        cache_dir: Where tokenized text and large orders are kept.
+        count_samples: The config's steps and schedule count batches of its own size. So a run
+            that had another batch size goes on from its samples' place in them, not its step's.
+        keep_compiled: Keep compiled programs in `out`, where every host finds them again.
         on_step: Called with each line of `metrics.jsonl` as a dict, on every process.
 
     Raises:
         InputError: For bad input, before anything is compiled or overwritten.
-        TrainingError: For a non-finite loss or a failed write. Earlier checkpoints are intact.
+        TrainingError: For a non-finite loss or a failed save. Earlier checkpoints are intact.
     """
-    with contextlib.ExitStack() as stack:
+    initial = init if init is None or isinstance(init, Initial) else Initial.of(init)
+    with contextlib.ExitStack() as stack, hosts.explaining_lost_peers():
+        checks.check_hosts()
         with hosts.together():
             mesh = checks.checked_mesh(config)
             folder = None if out is None else RunFolder(out)
             events = _events_folder(folder, tensorboard)
             checks.check_options(config, profile, log_every, has_events=events is not None)
-            initial, data = _open_inputs(config, folder, load, init, cache_dir)
-            output = Output(stack, folder, events, optimizer=save_optimizer)
+            origin = find_origin(config, folder, None if load is None else RunFolder(load), initial)
+        require(len(set(hosts.gather(origin.step))) == 1, NOT_SHARED)
+        start, started, train = origin.step, _first_start(origin), config.train
+        first_sample = origin.order.consumed(start)
+        lag = start - first_sample / train.batch_size if count_samples else 0
+        last = max(math.floor(train.steps + lag), start)
 
-        record = resume.record_of(config, data.fingerprint)
         with hosts.together():
-            origin = _origin(folder, load, record, optimizer=load_optimizer, rng=load_rng)
-        start = origin.step if origin else 0
-        require(len(set(hosts.gather(start))) == 1, NOT_SHARED)
-        if origin:
-            state = resume.restore_state(origin, config, mesh, data.assets)
+            data = load_data(
+                config.data,
+                seq_len=train.seq_len,
+                vocab_size=config.model.vocab_size,
+                seed=train.seed,
+                train_samples=origin.order.consumed(last),
+                valid_samples=train.eval_steps * train.batch_size,
+                assets=origin.assets,
+                cache_dir=cache_dir,
+                planned_samples=origin.order.planned,
+                started=started,
+                exclude=[path for path in (out, tensorboard) if path and not is_remote(path)],
+            )
+            in_place = folder is not None and origin.folder is folder
+            compare_runs(origin, config, data, in_place=in_place)
+            output = Output(stack, folder, events, optimizer=save_optimizer)
+            output.require_unchanged(start if in_place else None)
+        hosts.require_same(data.fingerprint, "data")
+
+        if origin.folder and origin.record:
+            parts = {"optimizer": load_optimizer, "rng": load_rng}
+            state = resume.restore_state(origin.folder, start, config, mesh, data.assets, **parts)
+            ancestor = origin.record.ancestor if in_place else ancestor_of(origin.folder)
         else:
-            state = _first_state(config, mesh, initial, data.assets)
-        if origin and start >= config.train.steps:
-            hosts.tell(f"{origin.folder} is at step {start} already; raise the steps to train on")
+            state, ancestor = _first_state(config, mesh, origin, initial, data.assets)
+        source = origin.folder or initial
+        if start == last:
+            hosts.tell(f"{source} is at step {start} already; raise the steps to train on")
             return state
 
+        stacks = resume.stacks_of(state.model)
+        record = Record(config, data.fingerprint, stacks, origin.order, started, ancestor)
+        signals = stack.enter_context(hosts.StopSignals(mesh))
         with output.writing(record, data.assets, start):
+            if folder and keep_compiled:
+                stack.enter_context(compilation_cache_in(folder.path / "compiled"))
             hosts.tell(
                 f"training {count_parameters(config.model):,} parameters on {config.mesh}"
-                + (f", from step {start} of {origin.folder}" if origin else "")
+                + (f", from step {start} of {source}, at sample {first_sample}" if start else "")
             )
-            with display(start, config.train.steps, log_every) as show:
+            with report.display(start, last, log_every) as show:
                 loop = Loop(
-                    config,
+                    config.replace(train=train.replace(steps=last)),
                     data,
+                    first_sample,
+                    schedule_lag=lag,
+                    signals=signals,
                     watchers=[output.log, show, *filter(None, [on_step])],
                     save=output.save,
                     check_finite=check_finite,
@@ -106,7 +145,7 @@ def run(
                 state, signal = loop.run(state)
         if folder:
             hosts.tell(f"saved step {int(state.step)} in {folder}")
-    if signal:
+    if signal := signal or signals.received:
         hosts.act_on(signal)
     return state
 
@@ -118,72 +157,21 @@ def _events_folder(folder: RunFolder | None, tensorboard: PathLike | None) -> ep
     return storage_path(tensorboard)
 
 
-def _open_inputs(
-    config: RunConfig,
-    folder: RunFolder | None,
-    load: PathLike | None,
-    init: PathLike | StoredModel | None,
-    cache_dir: PathLike | None,
-) -> tuple[StoredModel | None, Data]:
-    """The initial model, unless a checkpoint takes its place, and the data. Nothing is written."""
-    if folder:
-        resume.require_usable(folder)
-    initial = None
-    if source := _with_checkpoint(folder, load):
-        resume.require_same_model(source, config)
-        assets = source.read_assets()
-    else:
-        initial = _open_initial(init, config)
-        assets = initial.assets if initial else Assets()
-    train = config.train
-    return initial, load_data(
-        config.data,
-        seq_len=train.seq_len,
-        vocab_size=config.model.vocab_size,
-        seed=train.seed,
-        train_samples=train.steps * train.batch_size,
-        valid_samples=train.eval_steps * train.batch_size,
-        assets=assets,
-        cache_dir=cache_dir,
-    )
-
-
-def _with_checkpoint(folder: RunFolder | None, load: PathLike | None) -> RunFolder | None:
-    """The folder that the run goes on from, if any has a whole checkpoint."""
-    candidates = (folder, None if load is None else RunFolder(load))
-    return next((f for f in candidates if f and f.has_checkpoint()), None)
-
-
-def _origin(
-    folder: RunFolder | None, load: PathLike | None, record: resume.Record, **parts: bool
-) -> resume.Origin | None:
-    source = _with_checkpoint(folder, load)
-    if folder and folder.has_record() and source is not folder and not folder.latest_step():
-        notice(f"the earlier run in {folder} left no checkpoint, so this one replaces it")
-    if source is None:
-        if load is not None:
-            notice(f"{load} holds no checkpoint to go on from, so the run starts at step 0")
-        return None
-    resume.require_same_model(source, record.config)
-    resume.compare_runs(source, record, in_place=source is folder)
-    return resume.Origin(source, source.latest_step() or 0, **parts)
-
-
-def _open_initial(init: PathLike | StoredModel | None, config: RunConfig) -> StoredModel | None:
-    if init is None:
-        return None
-    stored = init if isinstance(init, StoredModel) else open_source(init)
-    name = "the initial model" if init is stored else init
-    checks.check_initial_model(config.model, stored.config, name)
-    return dataclasses.replace(stored, config=config.model)
+def _first_start(origin: Origin) -> datetime.datetime:
+    """By the clock of process 0, since all must render a chat template alike."""
+    started = origin.record.started if origin.record else datetime.datetime.now()
+    return datetime.datetime.fromisoformat(hosts.gather_text(started.isoformat("T", "seconds"))[0])
 
 
 def _first_state(
-    config: RunConfig, mesh: Mesh | None, initial: StoredModel | None, assets: Assets
-) -> TrainState:
-    if initial:
-        model = from_stored(initial, dtype="float32", mesh=mesh)
+    config: RunConfig, mesh: Mesh | None, origin: Origin, initial: Initial | None, assets: Assets
+) -> tuple[TrainState, Ancestor]:
+    if initial and origin.weights:
+        with hosts.together():
+            model, ancestor = initial.load(origin.weights, config.model, mesh)
+        hosts.require_same(ancestor.digest, f"weights in {initial}")
     else:
         model = Model(config.model, rngs=nnx.Rngs(config.train.seed), mesh=mesh)
+        ancestor = Ancestor()
     model.assets = assets
-    return init_state(config, model=model)
+    return init_state(config, model=model, step=origin.step), ancestor

@@ -1,5 +1,6 @@
 """The loop. It reads each step's numbers while the next step runs, so devices never wait."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -7,6 +8,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +28,11 @@ from jaxmodel.train.speed import peak_flops
 from jaxmodel.train.state import TrainState
 from jaxmodel.train.step import make_eval_step, make_train_step
 
-_SAVING_MEMORY = "raise accumulation, set remat, or shrink the batch"
+_TIMED_SECONDS = 0.25
+_SAVING_MEMORY = (
+    "take fewer sequences at a time (accumulation, or --micro-batch-size), "
+    "or recompute (remat, or --recompute-granularity)"
+)
 
 
 @contextlib.contextmanager
@@ -47,6 +53,12 @@ class _Launched(NamedTuple):
     step: int
     metrics: Arrays
     signal: jax.Array | int
+    ended: Future[float]
+
+
+def _end_of(metrics: Arrays) -> float:
+    jax.block_until_ready(metrics)
+    return time.perf_counter()
 
 
 @dataclasses.dataclass
@@ -54,6 +66,8 @@ class Loop:
     """Takes a state to the config's last step. The functions are all that it knows of files.
 
     Attributes:
+        first_sample: The position in the data at the state's step.
+        schedule_lag: See `make_train_step`.
         watchers: Receive each step's record, in order.
         save: Receives a state that is known to be finite, after its step was logged.
         profile: The first and the last step of a trace, and its folder.
@@ -61,6 +75,9 @@ class Loop:
 
     config: RunConfig
     data: Data
+    first_sample: int
+    schedule_lag: float
+    signals: StopSignals
     watchers: Sequence[Callable[[Record], None]]
     save: Callable[[int, TrainState], None]
     check_finite: bool
@@ -72,14 +89,18 @@ class Loop:
         start = int(state.step)
         if mesh is None:  # Placed like a restored state, so that a resume finds its step compiled.
             state = jax.device_put(state, jax.local_devices()[0])
+        self._durations = collections.deque[float]()
         self._peak = peak_flops(mesh)
         self._evaluate = make_eval_step(self.config)
         with contextlib.ExitStack() as stack:
-            feed = self._feed(self.data.train, state, start)
+            feed = self._feed(self.data.train, state, self.first_sample)
             batch = next(feed)
             stack.enter_context(_explaining_memory())
             train_step = self._compile(state, batch)
-            signals = stack.enter_context(StopSignals(mesh))
+            self.signals.arm()
+            # A step is read after the next has been launched, which is too late to time it.
+            timer = ThreadPoolExecutor(1, "timer")
+            stack.callback(timer.shutdown, wait=False)
             trace = stack.enter_context(contextlib.ExitStack())
             first, last, folder = self.profile or (0, 0, "")
             previous, stop = None, 0
@@ -90,7 +111,8 @@ class Loop:
                     trace.enter_context(jax.profiler.trace(folder))
                 with jax.profiler.StepTraceAnnotation("train", step_num=step):
                     state, metrics = train_step(state, batch)
-                launched = _Launched(step, metrics, signals.poll())
+                ended = timer.submit(_end_of, metrics)
+                launched = _Launched(step, metrics, self.signals.poll(), ended)
                 if step < train.steps:
                     batch = next(feed)
                 if previous:
@@ -122,7 +144,8 @@ class Loop:
 
     def _compile(self, state: TrainState, batch: Arrays) -> jax.stages.Compiled:
         began = time.perf_counter()
-        compiled = make_train_step(self.config).lower(state, batch).compile()
+        step = make_train_step(self.config, schedule_lag=self.schedule_lag)
+        compiled = step.lower(state, batch).compile()
         tell(f"compiled the step in {time.perf_counter() - began:.1f} s")
         mesh, memory = state.model.mesh, compiled.memory_analysis()
         # An accelerator raises when it runs out. On a CPU, the kernel would kill the process.
@@ -132,15 +155,19 @@ class Loop:
             require_memory(needed, host_memory(), "the step's arrays", _SAVING_MEMORY)
         return compiled
 
-    def _feed(self, dataset: Any, state: TrainState, start: int) -> Iterator[Arrays]:
+    def _feed(self, dataset: Any, state: TrainState, first: int) -> Iterator[Arrays]:
         mesh, size = state.model.mesh, self.config.train.batch_size
-        local = batches(dataset, batch_size=size, start_step=start, rows=host_rows(mesh, size))
+        local = batches(dataset, batch_size=size, start_sample=first, rows=host_rows(mesh, size))
         return (shard_batch(batch, mesh, batch_size=size) for batch in local)
 
     def _read(self, launched: _Launched) -> Record:
         """Wait for a step, and time it from the end of the one before."""
         record = step_record(launched.step, jax.device_get(launched.metrics))
-        began, self._clock = self._clock, time.perf_counter()
+        began, self._clock = self._clock, launched.ended.result()
+        self._durations.append(self._clock - began)
+        # Steps of a few milliseconds are too short to time alone.
+        while sum(self._durations) - self._durations[0] > _TIMED_SECONDS:
+            self._durations.popleft()
         for name in ("loss", "grad_norm", "weight_norm") if self.check_finite else ():
             if not math.isfinite(record[name]):
                 raise TrainingError(
@@ -148,7 +175,7 @@ class Loop:
                     "lower the learning rate, or warm up for longer"
                 )
         train = self.config.train
-        speed = train.batch_size * train.seq_len / (self._clock - began)
+        speed = train.batch_size * train.seq_len * len(self._durations) / sum(self._durations)
         flops = speed * self._flops_per_token
         return record | {"tokens_per_second": speed, "mfu": flops / self._peak}
 

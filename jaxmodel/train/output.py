@@ -1,17 +1,22 @@
 """Where a run's records and states go."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 from etils import epath
+from jax.experimental.compilation_cache import compilation_cache
 
-from jaxmodel.checkpoint.runs import Record, RunFolder
+from jaxmodel.checkpoint.errors import SaveError
+from jaxmodel.checkpoint.record import Record
+from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.checkpoint.runs_arrays import Saver
 from jaxmodel.checkpoint.runs_lock import exclusive
 from jaxmodel.checkpoint.storage import accessing
 from jaxmodel.config._base import require
-from jaxmodel.errors import notice
+from jaxmodel.errors import InputError
 from jaxmodel.formats.stored import Assets
 from jaxmodel.train import hosts
 from jaxmodel.train.errors import TrainingError
@@ -20,6 +25,20 @@ from jaxmodel.train.resume import checkpoint_arrays
 from jaxmodel.train.state import TrainState
 
 NOT_SHARED = "the processes do not see the same run folder; use a shared disk, or a gs:// folder"
+
+
+@contextlib.contextmanager
+def compilation_cache_in(folder: epath.Path) -> Iterator[None]:
+    def move(place: str | None) -> None:
+        jax.config.update("jax_compilation_cache_dir", place)
+        compilation_cache.reset_cache()
+
+    before = jax.config.values["jax_compilation_cache_dir"]
+    move(os.fspath(folder))
+    try:
+        yield
+    finally:
+        move(before)
 
 
 class Output:
@@ -41,6 +60,14 @@ class Output:
         if folder and hosts.is_primary():
             self._owned = stack.enter_context(exclusive(folder))
 
+    def require_unchanged(self, newest: int | None) -> None:
+        """Another run may have saved between the first look at the folder and the claim."""
+        if self._folder:
+            require(
+                max(self._folder.steps(), default=None) == newest,
+                f"another run has just saved in {self._folder}; run the command again",
+            )
+
     @contextlib.contextmanager
     def writing(self, record: Record, assets: Assets, start: int) -> Iterator[None]:
         """Open the files at step `start`. The block ends once all that it wrote is durable."""
@@ -48,27 +75,29 @@ class Output:
         with hosts.together(), accessing(folder or self._events):
             if hosts.is_primary():
                 if folder:
+                    # Older ones are no obstacle, and go with the first save.
                     for step in folder.steps(whole=False):
-                        folder.delete(step)
+                        if step > start:
+                            folder.delete(step)
                     folder.write_record(record, assets)
                 self._journal = Journal(self._stack, folder and folder.path, self._events, start)
         with hosts.together():
             require(not folder or folder.has_record(), NOT_SHARED)
         try:
             with contextlib.ExitStack() as running:
+                running.callback(self._close_journal)  # The checkpoint is finished first.
                 if folder:
-                    self._saver = running.enter_context(
-                        Saver(folder, keep=record.config.train.keep)
-                    )
-                running.callback(self._close_journal)
-                yield
-        except BrokenPipeError:
-            raise
-        except (TrainingError, OSError) as error:
+                    saver = Saver(folder, keep=record.config.train.keep, stacks=record.stacks)
+                    self._saver = running.enter_context(saver)
+                with hosts.explaining_lost_peers():
+                    yield
+        except (TrainingError, SaveError) as error:
             raise TrainingError(f"{error}. {self._what_is_left()}") from error
 
     def log(self, record: Mapping[str, Any]) -> None:
         if self._owned and not self._owned():
+            if self._journal:
+                self._journal.abandon()
             self._journal = None
             raise TrainingError("another run has taken over the folder")
         if self._saver:
@@ -83,16 +112,15 @@ class Output:
             self._saver.save(step, checkpoint_arrays(state, optimizer=self._optimizer))
 
     def _close_journal(self) -> None:
-        if not self._journal:
-            return
-        self._journal.sync()
-        try:
-            self._journal.plot()
-        except OSError as error:  # Not worth failing a run for, nor hiding why it stopped.
-            notice(f"the plots were not written: {error.strerror or error}")
+        if self._journal:
+            self._journal.close()
 
     def _what_is_left(self) -> str:
-        if self._folder and (steps := self._folder.steps()):
+        try:
+            steps = self._folder.steps() if self._folder else []
+        except InputError:
+            return "The run has stopped; its earlier checkpoints are untouched"
+        if steps:
             return (
                 f"The run has stopped; {self._folder} holds a good checkpoint of step {steps[-1]}"
             )

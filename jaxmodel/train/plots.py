@@ -1,7 +1,6 @@
 """Pictures of a run's metrics: the loss, and the load on each expert."""
 
 import io
-import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +13,11 @@ _MAX_PANELS = 12
 _MAX_COLUMNS = 600
 
 
-def draw(lines: Iterable[str], steps: int) -> dict[str, bytes]:
-    """PNG files by name, from the lines of a `metrics.jsonl` with about `steps` of them."""
+def draw(records: Iterable[dict[str, Any]], steps: int) -> dict[str, bytes]:
+    """PNG files by name, from the records of a `metrics.jsonl` with about `steps` of them."""
     losses: dict[str, list[tuple[int, float]]] = {"loss": [], "validation_loss": []}
     loads = []
-    for index, record in enumerate(map(json.loads, lines)):
+    for index, record in enumerate(records):
         for name, points in losses.items():
             if record.get(name) is not None:
                 points.append((record["step"], record[name]))

@@ -75,18 +75,23 @@ def display(start: int, steps: int, every: int | None) -> Iterator[Callable[[Rec
         return
     from rich import console, progress
 
-    with progress.Progress(
+    bar = progress.Progress(
         progress.MofNCompleteColumn(),
         progress.BarColumn(),
         progress.TimeRemainingColumn(),
         progress.TextColumn("{task.description}"),
         console=console.Console(stderr=True),
         transient=True,
-    ) as bar:
-        task = bar.add_task("", total=steps, completed=start)
+    )
+    task = bar.add_task("", total=steps, completed=start)
 
-        def advance(record: Record) -> None:
-            bar.update(task, completed=record["step"], description=_status(record))
-            print_line(record)
+    def advance(record: Record) -> None:
+        bar.update(task, completed=record["step"], description=_status(record))
+        print_line(record)
 
+    bar.start()
+    try:
         yield advance
+    finally:
+        with contextlib.suppress(OSError):  # The terminal has hung up.
+            bar.stop()

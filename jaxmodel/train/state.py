@@ -25,7 +25,7 @@ class TrainState(NamedTuple):
     Attributes:
         model: With float32 weights, whatever it computes in.
         optimizer: Adam's moments, by the name of each array's first weight.
-        step: How many steps are done. With the batch size, it is the position in the data.
+        step: How many steps are done.
         key: The data of the key that, with `step`, seeds dropout and router noise.
     """
 

@@ -48,9 +48,12 @@ def abstract_batch(config: RunConfig, *, mesh: Mesh | None = None) -> dict[str, 
     }
 
 
-def make_train_step(config: RunConfig) -> jax.stages.Wrapped:
-    """A jitted `step(state, batch) -> (state, metrics)`, which donates the state it is given."""
-    return jax.jit(functools.partial(_train_step, config), donate_argnums=0)
+def make_train_step(config: RunConfig, *, schedule_lag: float = 0) -> jax.stages.Wrapped:
+    """A jitted `step(state, batch) -> (state, metrics)`, which donates the state it is given.
+
+    The learning rate is that of `schedule_lag` steps earlier.
+    """
+    return jax.jit(functools.partial(_train_step, config, schedule_lag), donate_argnums=0)
 
 
 def make_eval_step(config: RunConfig) -> jax.stages.Wrapped:
@@ -58,7 +61,9 @@ def make_eval_step(config: RunConfig) -> jax.stages.Wrapped:
     return jax.jit(functools.partial(_eval_step, config))
 
 
-def _train_step(config: RunConfig, state: TrainState, batch: Arrays) -> tuple[TrainState, Arrays]:
+def _train_step(
+    config: RunConfig, schedule_lag: float, state: TrainState, batch: Arrays
+) -> tuple[TrainState, Arrays]:
     model = state.model
     slots, arrays = slots_of(model), arrays_of(model)
     weights = {key: arrays[key] for key, slot in slots.items() if slot.spec.trainable}
@@ -93,7 +98,7 @@ def _train_step(config: RunConfig, state: TrainState, batch: Arrays) -> tuple[Tr
     }
 
     with jax.named_scope("optimizer"):
-        rate = learning_rate(config, state.step)
+        rate = learning_rate(config, state.step - schedule_lag)
         decays = {key: slots[key].spec.decay for key in weights}
         weights, moments = adamw(
             config.optimizer,

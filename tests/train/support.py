@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import tomli_w
 
-from jaxmodel.checkpoint.runs import open_run
+from jaxmodel.checkpoint.runs import COMMIT_FILE, open_run
 from jaxmodel.config import ModelConfig, RunConfig
 from jaxmodel.config.weights import weight_specs
 
@@ -88,15 +88,28 @@ def weights(folder, step=None):
     return {name: stored.read(name) for name in weight_specs(stored.config)}
 
 
+def leave_half_written(checkpoint):
+    """As a crash would have, just before Orbax's commit."""
+    (checkpoint / COMMIT_FILE).unlink()
+    metadata = checkpoint / "_CHECKPOINT_METADATA"
+    metadata.write_text(
+        json.dumps(json.loads(metadata.read_text()) | {"commit_timestamp_nsecs": None})
+    )
+
+
+def with_train(config, **changes):
+    return config.replace(train=config.train.replace(**changes))
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def start_command(*words, script=None, env=None):
-    """`jaxmodel train` in a process of its own, after `script` has had its say."""
+def start_command(*words, script=None, env=None, command="train"):
+    """A command in a process of its own, after `script` has had its say."""
     main = "import sys; from jaxmodel.cli.main import main; sys.exit(main())"
     return subprocess.Popen(
-        [sys.executable, "-c", f"{script or ''}\n{main}", "train", *map(str, words)],
+        [sys.executable, "-c", f"{script or ''}\n{main}", command, *map(str, words)],
         env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | (env or {}),
         stderr=subprocess.PIPE,
         text=True,

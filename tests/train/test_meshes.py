@@ -1,5 +1,6 @@
 """Ten steps on packed documents give one device's losses, on any mesh and any number of hosts."""
 
+import re
 import shutil
 import signal
 import socket
@@ -11,6 +12,8 @@ from jaxmodel import formats
 from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.config import MeshConfig
 from jaxmodel.train import run
+from tests.formats.megatron.test_pretrain import TINY
+from tests.pipeline.helpers import write_pair
 from tests.support import assert_close, random_stored
 from tests.train.support import (
     HYBRID,
@@ -66,12 +69,12 @@ def test_a_mesh_trains_like_one_device(config, initial, one_device, tmp_path, me
     assert_agree(tmp_path, one_device)
 
 
-def start_pair(*words, outs):
+def start_pair(*words, outs, flag="--out", **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     hosts = ("--coordinator", address, "--num-processes", 2, "--process-id")
-    return [start_command(*words, "--out", out, *hosts, i) for i, out in enumerate(outs)]
+    return [start_command(*words, flag, out, *hosts, i, **options) for i, out in enumerate(outs)]
 
 
 def finish_pair(pair, status=0):
@@ -96,19 +99,74 @@ def test_two_processes_train_like_one_and_hand_over(config, initial, one_device,
     assert_agree(out, one_device)
 
 
-def test_sigterm_to_one_process_saves_and_stops_both(documents, tmp_path):
+def wait_for_steps(pair, out, count):
+    log = out / "metrics.jsonl"
+    while all(process.poll() is None for process in pair):
+        if log.exists() and log.read_bytes().count(b"\n") >= count:
+            return
+        time.sleep(0.02)
+
+
+def test_a_pair_stops_together_compiles_once_and_names_a_dead_peer(documents, tmp_path):
     config = run_config(
         documents, mesh={"fsdp": 2}, steps=5000, save_every=5000, eval_steps=1, eval_every=1
     )
     out, toml = tmp_path / "run", write_config(tmp_path / "run.toml", config)
-    pair = start_pair("--config", toml, outs=[out, out])
-    log = out / "metrics.jsonl"
-    while all(p.poll() is None for p in pair) and not (log.exists() and log.stat().st_size):
-        time.sleep(0.02)
+
+    def start(home):
+        # New hosts, whose own cache folders are empty.
+        script = "import os; del os.environ['JAX_COMPILATION_CACHE_DIR']"
+        env = {"XDG_CACHE_HOME": str(tmp_path / home), "JAX_DEBUG_LOG_MODULES": "jax._src.compiler"}
+        return start_pair("--config", toml, outs=[out, out], script=script, env=env)
+
+    pair = start("first")
+    wait_for_steps(pair, out, 1)
     pair[1].send_signal(signal.SIGTERM)
     finish_pair(pair, 143)
     assert metrics(out)[0]["validation_loss"] > 0
     assert RunFolder(out).steps() == [max(losses(out))] != [5000]
+
+    (saved,) = RunFolder(out).steps()
+    pair = start("second")
+    wait_for_steps(pair, out, saved + 2)
+    pair[1].kill()
+    first, second = finish(pair[0], 1), finish(pair[1], -9)
+    assert "Traceback" not in first
+    assert re.search(f"error: another process has stopped.*checkpoint of step {saved}", first)
+    # On a CPU, unlike a TPU or GPU, each process has its own key, and JAX stores only the first's.
+    assert "cache hit for 'jit__train_step'" in first
+    assert not list(tmp_path.glob("*/jaxmodel/xla/*train_step*"))
+
+
+def test_a_pair_exports_one_weight_at_a_time_and_leaves_together(tmp_path):
+    prefix = write_pair(tmp_path / "tokens", [range(32)] * 4)
+    script = """import sys, time
+from jaxmodel.checkpoint import models
+from jaxmodel.formats import tensors
+to_stored, write_file = models.to_stored, tensors._write_file
+def watched(model):
+    stored = to_stored(model)
+    def read(name):
+        print("EVENT read", file=sys.stderr)
+        return stored.read(name)
+    return type(stored)(stored.config, read, stored.assets)
+def write(*args):
+    print("EVENT write", file=sys.stderr)
+    return write_file(*args)
+models.to_stored, tensors._write_file = watched, write"""
+    words = f"{TINY} --data-path {prefix} --save-interval 2 --tensor-model-parallel-size 2"
+    out = tmp_path / "run"
+    words, options = [*words.split(), "--enable-mg2hf-convert"], {"command": "pretrain"}
+    pair = start_pair(*words, outs=[out, out], flag="--save", script=script, **options)
+    try:
+        second = finish(pair[1])
+        exported = formats.open_model(out / "hf_2")
+    finally:
+        first = finish(pair[0])
+    assert re.findall(r"EVENT (\w+)", first)[0] == "write"
+    assert first.count("EVENT read") == second.count("EVENT read")
+    for name, weight in weights(out).items():
+        assert (exported.read(name) == weight).all()
 
 
 def test_processes_that_share_no_folder_are_refused(documents, tmp_path):

@@ -1,12 +1,15 @@
 """Whole runs in this process: what they write, and how they resume."""
 
+import io
 import json
 import math
-import os
 import shutil
 import signal
 import struct
+import sys
+import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -18,15 +21,17 @@ from jaxmodel.config import flops_per_token
 from jaxmodel.data import batches, load_data
 from jaxmodel.formats.tokenizer import byte_assets
 from jaxmodel.model.weights import named_weights
-from jaxmodel.train import TrainingError, journal, run, speed
+from jaxmodel.train import TrainingError, journal, logs, loop, run, speed
 from tests.support import random_stored
 from tests.train.support import (
     PLAIN,
+    leave_half_written,
     losses,
     metrics,
     run_config,
     snapshot,
     weights,
+    with_train,
     write_documents,
 )
 
@@ -55,10 +60,6 @@ def partial(whole, tmp_path):
 
 def jaxmodel_weights(model):
     return {name: np.asarray(weight) for name, weight in named_weights(model).items()}
-
-
-def with_train(config, **changes):
-    return config.replace(train=config.train.replace(**changes))
 
 
 def assert_same_run(folder, whole):
@@ -109,7 +110,7 @@ def test_a_run_learns_validates_and_leaves_what_it_promises(config, tmp_path, wi
 
 
 def test_a_half_written_checkpoint_and_a_torn_line_are_passed_over(config, whole, partial):
-    (partial / "checkpoints" / "4" / COMMIT_FILE).unlink()
+    leave_half_written(partial / "checkpoints" / "4")
     with open(partial / "metrics.jsonl", "a") as file:
         file.write('{"step": 7, "lo')
     with pytest.warns(Notice, match="half-written checkpoint of step 4"):
@@ -128,14 +129,20 @@ def test_a_finished_run_is_left_alone_until_its_steps_are_raised(config, partial
 
 
 @pytest.mark.parametrize(
-    ("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+    ("number", "times", "ending"),
+    [
+        (signal.SIGTERM, 2, SystemExit),
+        (signal.SIGHUP, 2, SystemExit),
+        (signal.SIGINT, 1, KeyboardInterrupt),
+    ],
 )
-def test_a_signal_saves_first(config, whole, tmp_path, number, ending):
+def test_a_signal_saves_first(config, whole, tmp_path, number, times, ending, default_signals):
     config, handler = with_train(config, save_every=100), signal.getsignal(number)
 
     def interrupt(record):
-        if record["step"] == 1:
-            os.kill(os.getpid(), number)
+        assert signal.getsignal(number) != handler
+        for _ in range(times if record["step"] == 1 else 0):
+            signal.raise_signal(number)
 
     with pytest.raises(ending):
         run(config, tmp_path, on_step=interrupt)
@@ -144,6 +151,16 @@ def test_a_signal_saves_first(config, whole, tmp_path, number, ending):
     assert signal.getsignal(number) == handler
     run(config, tmp_path)
     assert_same_run(tmp_path, whole)
+
+
+def test_a_second_ctrl_c_acts_at_once(config, tmp_path, default_signals):
+    def interrupt(_):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(config, tmp_path, on_step=interrupt)
+    assert RunFolder(tmp_path).steps() == []
 
 
 def test_a_run_goes_on_with_another_mesh(config, whole, partial):
@@ -203,13 +220,92 @@ def test_unchecked_non_finite_numbers_are_logged_as_null(config, tmp_path):
     assert losses(tmp_path)[6] is None
 
 
-def test_a_log_that_cannot_be_written_stops_the_run(config, partial, monkeypatch):
-    def refuse(self, data):
-        raise OSError(28, "No space left on device")
+def test_a_log_that_cannot_be_written_catches_up_later(config, whole, partial, monkeypatch):
+    class FullDisk:
+        """Takes a part of one write, refuses the next two, and then has room again."""
 
-    monkeypatch.setattr(journal._GrowingFile, "write", refuse)
-    with pytest.raises(TrainingError, match=r"No space left.*good checkpoint of step 4"):
+        def __init__(self, file):
+            self.file, self.writes = file, 0
+
+        def write(self, data):
+            self.writes += 1
+            if self.writes in (2, 3):
+                raise OSError(28, "No space left on device")
+            return self.file.write(data[:9] if self.writes == 1 else data)
+
+        def __getattr__(self, name):
+            return getattr(self.file, name)
+
+    def open_log(*args, **options):
+        log = logs.open_log(*args, **options)
+        log._file = FullDisk(log._file)
+        return log
+
+    monkeypatch.setattr(journal, "open_log", open_log)
+    with pytest.warns(Notice, match="is behind the run, which goes on: No space left"):
         run(config, partial)
+    assert_same_run(partial, whole)
+
+
+def test_checkpoints_that_lost_their_commit_files_are_still_whole(config, whole, partial):
+    for file in partial.rglob(COMMIT_FILE):
+        file.unlink()
+    before, steps = snapshot(partial / "checkpoints"), []
+    run(config, partial, on_step=lambda record: steps.append(record["step"]))
+    assert steps == [5, 6]
+    assert before.items() <= snapshot(partial).items()
+    assert_same_run(partial, whole)
+
+
+def test_a_checkpoint_that_may_be_whole_is_never_deleted(config, whole, partial):
+    for name in (COMMIT_FILE, "_CHECKPOINT_METADATA"):
+        for file in partial.rglob(name):
+            file.unlink()
+    before = snapshot(partial)
+    with pytest.raises(InputError, match=r"has lost its commit_success\.txt.*create that file"):
+        run(config, partial)
+    assert snapshot(partial) == before
+    for checkpoint in (partial / "checkpoints").iterdir():
+        (checkpoint / COMMIT_FILE).touch()
+    run(config, partial)
+    assert_same_run(partial, whole)
+
+
+def test_a_closed_terminal_stops_nothing(config, whole, partial, monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, _):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(sys, "stderr", Closed())
+    run(config, partial)
+    assert_same_run(partial, whole)
+
+
+def test_the_speed_is_that_of_the_step_itself(config, monkeypatch):
+    """On a CPU, launching a step may take as long as running it."""
+    now, records = [0.0], []
+    compile_step = loop.Loop._compile
+
+    def compile_slow_step(*args):
+        step = compile_step(*args)
+
+        def slow(*arrays):
+            now[0] += 2.0
+            return step(*arrays)
+
+        return slow
+
+    class AtOnce(ThreadPoolExecutor):
+        def submit(self, *args):
+            future = super().submit(*args)
+            future.result()
+            return future
+
+    monkeypatch.setattr(loop.Loop, "_compile", compile_slow_step)
+    monkeypatch.setattr(loop, "ThreadPoolExecutor", AtOnce, raising=False)
+    monkeypatch.setattr(loop, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    run(config, None, on_step=records.append)
+    assert [record["tokens_per_second"] for record in records] == [8 * 16 / 2.0] * 6
 
 
 @pytest.mark.parametrize(
@@ -217,7 +313,7 @@ def test_a_log_that_cannot_be_written_stops_the_run(config, partial, monkeypatch
     [
         ({"model": PLAIN.replace(hidden_size=16)}, r"model\.hidden_size was 8 and is now 16"),
         ({"model": PLAIN.replace(norm={"eps": 0.5})}, r"another model: model\.norm\.eps"),
-        ({"train": {"batch_size": 4, "seq_len": 16}}, r"train\.batch_size was 8 and is now 4"),
+        ({"train": {"seq_len": 8}}, r"train\.seq_len was 16 and is now 8"),
         ({"mesh": {"dp": 16}}, "needs 16 devices"),
         ({"data": {"paths": ["missing.txt"]}}, r"missing\.txt"),
         ({"data": {}}, "no data"),
@@ -288,12 +384,13 @@ def test_only_input_errors_come_from_a_damaged_record(partial):
     text = (partial / "run.json").read_text()
     stored = json.loads(text)
     junk = [None, 7, "x", [], [[1]], {"a": 1}, {"embedding": ["embedding", "head"]}]
+    keys = ("version", "config", "stacks", "order", "started")
     texts = [text[:cut] for cut in range(0, len(text) - 2, 400)] + ["[]", "\0\xff"]
-    texts += [json.dumps(stored | {k: v}) for k in ("version", "config", "stacks") for v in junk]
+    texts += [json.dumps(stored | {k: v}) for k in keys for v in junk]
     for damaged in texts:
         (partial / "run.json").write_text(damaged)
         with pytest.raises(InputError):
             weights(partial)
-    (partial / "run.json").write_text(json.dumps(stored | {"version": 2}))
+    (partial / "run.json").write_text(json.dumps(stored | {"version": 3}))
     with pytest.raises(InputError, match="upgrade jaxmodel"):
         open_run(partial)

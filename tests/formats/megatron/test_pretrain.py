@@ -17,6 +17,7 @@ from jaxmodel.data.indexed import write_indexed
 from jaxmodel.formats import open_model, write_model
 from jaxmodel.formats.megatron import model_config
 from tests.formats.megatron.models import drop_arguments
+from tests.formats.megatron.trainers import trainers_save
 from tests.support import random_stored
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -123,6 +124,64 @@ def test_load_continues_or_fine_tunes(tmp_path, corpus):
     assert metrics(d)[0]["loss"] < whole[0]
 
 
+def joined(rows, steps):
+    return [row for step in steps for row in rows[step]]
+
+
+def test_a_new_batch_size_goes_on_at_the_next_sample(tmp_path, corpus, trained_on):
+    assert pretrain(corpus, f"--save {tmp_path}/whole --train-iters 6") == 0
+    order = joined(trained_on, range(1, 7))
+    assert pretrain(corpus, f"--save {tmp_path}/p --train-iters 4") == 0
+    flags = f"--load {tmp_path}/p --save {tmp_path}/q --global-batch-size 4 --train-iters 5"
+    assert pretrain(corpus, flags) == 0
+    assert trained_on[5] == order[8:12]
+
+
+def test_a_schedule_in_samples_goes_on_by_samples(tmp_path, corpus):
+    words = f"{TINY} --data-path {corpus} --save-interval 2 --save {tmp_path} --load {tmp_path}"
+    words = words.replace("--train-iters 2", "--lr-decay-style linear --lr-decay-samples 16")
+    assert main(["pretrain", *words.split(), "--train-samples", "8"]) == 0
+    assert (
+        main(["pretrain", *words.split(), "--train-samples", "16", "--global-batch-size", "4"]) == 0
+    )
+    rates = [0.01 * (1 - samples / 16) for samples in (0, 2, 4, 6, 8, 12)]
+    assert [line["learning_rate"] for line in metrics(tmp_path)] == pytest.approx(rates)
+
+
+def test_a_megatron_checkpoint_goes_on_at_its_step_and_sample(tmp_path, corpus, trained_on):
+    schedule = "--train-iters 6 --lr-warmup-iters 5"
+    assert pretrain(corpus, f"--save {tmp_path}/whole {schedule}") == 0
+    order = joined(trained_on, range(1, 7))
+    saved = {"consumed_train_samples": 7, "global_batch_size": 2, "train_iters": 6}
+    trainers_save(tmp_path / "in", random_stored(model_config(TINY.split())), step=4, **saved)
+    for _ in range(2):  # The same command again finds the run finished.
+        assert pretrain(corpus, f"--load {tmp_path}/in --save {tmp_path}/run {schedule}") == 0
+    assert joined(trained_on, (5, 6)) == order[7:11]
+    steps = [(line["step"], line["learning_rate"]) for line in metrics(tmp_path / "run")]
+    assert steps == [(5, pytest.approx(0.008)), (6, pytest.approx(0.01))]
+    assert pretrain(corpus, f"--load {tmp_path}/in --save {tmp_path}/tuned --finetune") == 0
+    assert metrics(tmp_path / "tuned")[0]["step"] == 1
+
+
+@pytest.mark.parametrize("change", ["--rotary-base 500", "--seed 7"])
+def test_the_advice_for_a_changed_run_works(tmp_path, corpus, capsys, change):
+    assert pretrain(corpus, f"--save {tmp_path}/p") == 0
+    assert pretrain(corpus, f"--save {tmp_path}/p --load {tmp_path}/p {change}") == 2
+    error = capsys.readouterr().err.splitlines()[-1]
+    advice = f"--load {tmp_path}/p --finetune"
+    assert (advice in error, "--init" in error) == (True, False)
+    assert pretrain(corpus, f"{advice} --save {tmp_path}/q {change}") == 0
+
+
+def test_a_flag_that_is_left_out_does_not_change_the_loaded_function(tmp_path, corpus, capsys):
+    model = model_config(f"{TINY} --rotary-base 500".split())
+    write_model(random_stored(model), tmp_path / "in")
+    assert pretrain(corpus, f"--load {tmp_path}/in") == 2
+    assert "attention.rope.base = 500.0, which these settings leave at" in capsys.readouterr().err
+    assert pretrain(corpus, f"--load {tmp_path}/in --rotary-base 10000") == 0
+    assert "rope.base was 500.0 and is now 10000.0" in capsys.readouterr().err
+
+
 def test_a_megatron_checkpoint_goes_in_and_hugging_face_comes_out(tmp_path, corpus, capsys):
     stored = random_stored(model_config(f"{TINY} --padded-vocab-size 30".split()))
     write_model(stored, tmp_path / "in", format="megatron", tp=2)
@@ -139,6 +198,7 @@ def test_a_megatron_checkpoint_goes_in_and_hugging_face_comes_out(tmp_path, corp
     ("flags", "message"),
     [
         ("--load {tmp}/none --exit-on-missing-checkpoint", "holds no checkpoint"),
+        ("--load {tmp}/none --finetune", "holds no checkpoint"),
         ("--eod-mask-loss", "--eod-id"),
         ("--context-parallel-size 512", "512 devices"),
         ("--data-path {tmp}/none", "none"),

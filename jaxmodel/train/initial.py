@@ -1,0 +1,107 @@
+"""The model that a run starts from: whether a config fits it, and how it is known again."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxmodel.checkpoint.record import Ancestor, Order
+from jaxmodel.checkpoint.sources import open_source
+from jaxmodel.config import ModelConfig
+from jaxmodel.config._base import require
+from jaxmodel.config.overlay import overlaid, stated_keys
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.errors import notice
+from jaxmodel.files import PathLike, is_remote, local_path
+from jaxmodel.formats.equivalence import differences
+from jaxmodel.formats.stored import StoredModel
+from jaxmodel.model import Model
+from jaxmodel.model.weights import from_stored
+from jaxmodel.train.changes import model_changes
+
+ALL = ("",)
+"""As `Initial.stated`: the config was made from the model's own, so each change is meant."""
+
+_PROBES = 64
+
+
+def names_of(source: PathLike) -> tuple[str, ...]:
+    """A source as it was named, and as an absolute path."""
+    name = os.fspath(source)
+    return (name,) if is_remote(name) else (name, str(local_path(name).resolve()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Initial:
+    """Weights to start from. They are not opened where a checkpoint takes their place.
+
+    Attributes:
+        stated: The ends of the names of settings that the user gave, even if at their default.
+        progress: Gives the step and the order of the training that made the weights, for a run
+            that continues it.
+    """
+
+    open: Callable[[], StoredModel]
+    names: tuple[str, ...] = ()
+    stated: tuple[str, ...] = ()
+    progress: Callable[[], tuple[int, Order] | None] = lambda: None
+
+    @classmethod
+    def of(cls, source: PathLike | StoredModel, *, stated: tuple[str, ...] = ()) -> Self:
+        if isinstance(source, StoredModel):
+            return cls(lambda: source, stated=stated)
+        return cls(lambda: open_source(source), names_of(source), stated)
+
+    def __str__(self) -> str:
+        return self.names[0] if self.names else "the initial model"
+
+    def check(self, given: ModelConfig, wanted: ModelConfig) -> None:
+        """Name what the config changes, and refuse to change the function by mere omission."""
+        ours, theirs = ({k: s.shape for k, s in weight_specs(c).items()} for c in (wanted, given))
+        for name in ours | theirs:
+            require(
+                ours.get(name) == theirs.get(name),
+                f"{self} does not fit the config: {name} is {theirs.get(name, 'absent')} there and "
+                f"{ours.get(name, 'absent')} in the config; match what jaxmodel describe shows",
+            )
+        if differences(given, wanted) and self.stated != ALL:
+            for found in differences(overlaid(given, stated_keys(wanted)), wanted):
+                require(
+                    found.setting.endswith(self.stated),
+                    f"{self} has {found.setting} = {found.ours}, which these settings leave at "
+                    f"{found.theirs}, so they would train another function; give the model's "
+                    "value, or use jaxmodel train --init, which takes it from the model",
+                )
+        if changed := model_changes(given, wanted):
+            notice(f"the run changes {self}: {'; '.join(changed)}")
+
+    def load(
+        self, stored: StoredModel, config: ModelConfig, mesh: Mesh | None
+    ) -> tuple[Model, Ancestor]:
+        """The weights under `config`, and their digest, which is taken on the way."""
+        probes = {}
+
+        def read(name: str) -> np.ndarray:
+            weight = stored.read(name)
+            probes[name] = _probe(weight)
+            return weight
+
+        model = from_stored(StoredModel(config, read, stored.assets), dtype="float32", mesh=mesh)
+        return model, Ancestor(names=self.names, digest=_digest(probes), model=stored.config)
+
+    def digest(self) -> str:
+        stored = self.open()
+        return _digest({name: _probe(stored.read(name)) for name in weight_specs(stored.config)})
+
+
+def _probe(weight: np.ndarray) -> bytes:
+    places = np.linspace(0, weight.size - 1, _PROBES).astype(int)
+    return weight[np.unravel_index(places, weight.shape)].astype("<f4").tobytes()
+
+
+def _digest(probes: dict[str, bytes]) -> str:
+    return hashlib.sha256(b"".join(probes[name] for name in sorted(probes))).hexdigest()[:32]

@@ -1,0 +1,155 @@
+"""Where a run begins: a checkpoint, a model or random weights, and its place in the data."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+
+from jaxmodel.checkpoint.record import Ancestor, Order, Record
+from jaxmodel.checkpoint.runs import RunFolder
+from jaxmodel.checkpoint.storage import accessing
+from jaxmodel.config import RunConfig
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.data import Data
+from jaxmodel.errors import InputError, notice
+from jaxmodel.formats.equivalence import differences
+from jaxmodel.formats.megatron.writer import TRACKER
+from jaxmodel.formats.stored import Assets, StoredModel
+from jaxmodel.model.repeats import find_runs
+from jaxmodel.train.changes import model_changes, run_changes
+from jaxmodel.train.errors import CannotResume
+from jaxmodel.train.initial import Initial, names_of
+
+_DATA_ORDER = ("train.seq_len", "train.seed", "data.split", "data.eod_id")
+_OWN_FILES = ("checkpoints", "tokenizer", "metrics.jsonl", "loss.png", "expert_load.png")
+# A folder is read as a run once it has a record, which would hide the model in it.
+_MODEL_FILES = ("config.json", TRACKER)
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Nothing has been read yet but configs.
+
+    Attributes:
+        order: With this run's batch size from `step` on.
+        folder: The run that has the checkpoint of `step`, if one is resumed, and `record` its own.
+        weights: Otherwise those of the initial model, if there is one.
+    """
+
+    step: int
+    order: Order
+    assets: Assets = dataclasses.field(default_factory=Assets)
+    folder: RunFolder | None = None
+    record: Record | None = None
+    weights: StoredModel | None = None
+
+
+def find_origin(
+    config: RunConfig, out: RunFolder | None, load: RunFolder | None, initial: Initial | None
+) -> Origin:
+    """The first that exists of: a checkpoint in `out`, one in `load`, and `initial`."""
+    if out:
+        _require_usable(out)
+    if out and (step := _latest(out)):
+        origin = _resumed(config, out, step)
+        if load and load.path != out.path and load.has_checkpoint():
+            _require_ancestor(origin, names_of(load.name), lambda: ancestor_of(load).digest)
+        elif initial and str(out.path) not in initial.names:
+            _require_ancestor(origin, initial.names, initial.digest)
+        return origin
+    if out and out.has_record():
+        notice(f"the earlier run in {out} left no checkpoint, so this one replaces it")
+    if load and (step := _latest(load)):
+        return _resumed(config, load, step)
+    if load:
+        notice(f"{load} holds no checkpoint to go on from, so the run starts at step 0")
+    if initial is None:
+        return Origin(0, Order.fresh(config))
+    weights = initial.open()
+    initial.check(weights.config, config.model)
+    step, order = initial.progress() or (0, Order.fresh(config))
+    order = order.resumed(step, config.train.batch_size)
+    return Origin(step, order, weights.assets, weights=weights)
+
+
+def ancestor_of(run: RunFolder) -> Ancestor:
+    """How a run that goes on from this one, in another folder, remembers it."""
+    record = run.read_record()
+    identity = f"{record.data} {record.order.planned} {record.config.model} {run.steps()[-1]}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:32]
+    model = record.ancestor.model if record.ancestor else None
+    return Ancestor(names=names_of(run.name), digest=digest, model=model)
+
+
+def _require_usable(folder: RunFolder) -> None:
+    """Refuse a folder in which a new run would overwrite, or hide, what is not its own."""
+    with accessing(folder):
+        if folder.path.exists() and not folder.path.is_dir():
+            raise InputError(f"{folder} is a file; name a folder")
+        if folder.has_record():
+            return
+        for name in (*_OWN_FILES, *_MODEL_FILES):
+            if (folder.path / name).exists():
+                raise InputError(
+                    f"{folder} holds {name} and is no run folder; name a new folder to save to"
+                )
+
+
+def _latest(folder: RunFolder) -> int | None:
+    if not folder.has_record():
+        return None
+    folder.require_no_doubt()
+    return folder.latest_step()
+
+
+def _resumed(config: RunConfig, folder: RunFolder, step: int) -> Origin:
+    record = folder.read_record()
+    old, new = record.config.model, config.model
+    causes = [
+        f"model.{d.setting} was {d.ours} and is now {d.theirs}" for d in differences(old, new)
+    ]
+    shapes = [{name: spec.shape for name, spec in weight_specs(c).items()} for c in (old, new)]
+    if shapes[0] != shapes[1] or find_runs(old.stack) != find_runs(new.stack):
+        causes += model_changes(old, new)
+    if causes:
+        raise CannotResume(folder, f"it is a run of another model: {causes[0]}")
+    order = record.order.resumed(step, config.train.batch_size)
+    return Origin(step, order, folder.read_assets(), folder, record)
+
+
+def _require_ancestor(origin: Origin, names: tuple[str, ...], digest: Callable[[], str]) -> None:
+    """The same command again resumes. One that names another start must not seem to be obeyed."""
+    assert origin.record
+    ancestor, name = origin.record.ancestor, names[0] if names else "the initial model"
+    if ancestor is None:
+        notice(f"{origin.folder} goes on from its checkpoint, so {name} is not read")
+    elif not set(names) & set(ancestor.names) and (
+        not ancestor.digest or ancestor.digest != digest()
+    ):
+        first = next(iter(ancestor.names), "another model" if ancestor.digest else "random weights")
+        raise InputError(
+            f"{origin.folder} holds a run that started from {first}, not from {name}; "
+            f"save the new run in another folder, or leave out {name} to go on with this one"
+        )
+
+
+def compare_runs(origin: Origin, config: RunConfig, data: Data, *, in_place: bool) -> None:
+    """Say what has changed since the checkpoint. In place, refuse what would reorder the data."""
+    old, folder = origin.record, origin.folder
+    if old is None:
+        return
+    found = run_changes(old.config, config)
+    reordering = [found.pop(name) for name in _DATA_ORDER if name in found]
+    if old.data != data.fingerprint:
+        if old.version == 1 and data.corrections and not any(n.startswith("data.") for n in found):
+            notice(
+                f"{folder} keeps its weights, moments and step, and goes on with corrected data: "
+                + "; ".join(data.corrections)
+            )
+        else:
+            reordering.append("the data or its tokenizer has changed")
+    if reordering and in_place:
+        raise CannotResume(folder, f"{reordering[0]}, so its place in the data would be lost")
+    if said := [*reordering, *model_changes(old.config.model, config.model), *found.values()]:
+        sample = origin.order.consumed(origin.step)
+        place = f", so it goes on at sample {sample} of another order" if reordering else ""
+        notice(f"since {folder} was saved, {'; '.join(said)}{place}")
