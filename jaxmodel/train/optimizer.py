@@ -18,7 +18,7 @@ Arrays = dict[str, Array]
 
 
 def learning_rate(config: RunConfig, steps_done: ArrayLike) -> Float[Array, "..."]:
-    """The rate of the step that follows `steps_done` steps."""
+    """The rate of the step that follows `steps_done` steps, which need not be whole."""
     c = config.optimizer
     done = jnp.asarray(steps_done, jnp.float32)
     end = c.decay_steps or config.train.steps
@@ -31,7 +31,8 @@ def learning_rate(config: RunConfig, steps_done: ArrayLike) -> Float[Array, "...
         case "cosine":
             rate = c.min_lr + (c.lr - c.min_lr) * (1 + jnp.cos(jnp.pi * progress)) / 2
         case "inverse_sqrt":
-            rate = c.lr * jnp.sqrt(max(c.warmup_steps, 1) / jnp.maximum(done, 1))
+            sample = 1 / config.train.batch_size  # Megatron counts samples, and at least one.
+            rate = c.lr * jnp.sqrt(max(c.warmup_steps, sample) / jnp.maximum(done, sample))
             rate = jnp.where(done > end, c.min_lr, jnp.maximum(rate, c.min_lr))
     if not c.warmup_steps:
         return rate

@@ -3,42 +3,52 @@ import math
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from jaxmodel import make_mesh
+from jaxmodel.formats import megatron
 from jaxmodel.train import abstract_state
 from jaxmodel.train.optimizer import learning_rate
 from jaxmodel.train.state import arrays_of
 from tests.train.support import HYBRID, run_config
 
 
-def megatron_rate(step, *, lr, min_lr, warmup_steps, warmup_init_lr, decay, decay_steps):
-    if warmup_steps and step <= warmup_steps:
-        return warmup_init_lr + (lr - warmup_init_lr) * step / warmup_steps
-    if decay == "constant":
+def megatron_rate(samples, *, style, warmup, decay, lr=0.3, min_lr=0.002, init_lr=0.05):
+    """Megatron's scheduler, which counts everything in samples."""
+    if warmup > 0 and samples <= warmup:
+        return init_lr + (lr - init_lr) * samples / warmup
+    if style == "constant":
         return lr
-    if step > decay_steps:
+    if samples > decay:
         return min_lr
-    if decay == "inverse_sqrt":
-        return max(min_lr, lr * math.sqrt(max(warmup_steps, 1) / max(step, 1)))
-    done = (step - warmup_steps) / (decay_steps - warmup_steps)
+    if style == "inverse-square-root":
+        return max(min_lr, lr * math.sqrt(max(warmup, 1) / max(samples, 1)))
+    done = (samples - warmup) / (decay - warmup)
     return min_lr + (lr - min_lr) * (
-        1 - done if decay == "linear" else math.cos(done * math.pi / 2) ** 2
+        1 - done if style == "linear" else math.cos(done * math.pi / 2) ** 2
     )
 
 
-@settings(max_examples=30)
-@given(
-    decay=st.sampled_from(["cosine", "linear", "constant", "inverse_sqrt"]),
-    warmup=st.sampled_from([0, 1, 2.5, 7]),
-    length=st.integers(1, 20),
+@pytest.mark.filterwarnings("ignore::jaxmodel.errors.Notice")
+@pytest.mark.parametrize("style", ["cosine", "linear", "constant", "inverse-square-root"])
+@pytest.mark.parametrize(
+    ("flags", "warmup", "decay"),
+    [
+        ("--train-iters 20", 0, 20 * 256),
+        ("--train-iters 30 --lr-decay-iters 17 --lr-warmup-iters 3", 3 * 256, 17 * 256),
+        ("--train-iters 20 --lr-warmup-fraction 0.01", 0.2 * 256, 20 * 256),
+        ("--train-iters 20 --lr-warmup-fraction 0.0001", 0.002 * 256, 20 * 256),
+        ("--train-samples 5000", 0, 5000),
+        ("--train-samples 5000 --lr-warmup-samples 100", 100, 5000),
+        ("--train-samples 9000 --lr-decay-samples 4000 --lr-warmup-fraction 0.15", 600, 4000),
+    ],
 )
-def test_the_schedule_is_megatrons(decay, warmup, length):
-    fields = {"lr": 0.3, "min_lr": 0.1, "warmup_init_lr": 0.05, "decay": decay}
-    fields |= {"warmup_steps": warmup, "decay_steps": warmup + length}
-    got = learning_rate(run_config("unused", optimizer=fields), np.arange(30))
-    np.testing.assert_allclose(got, [megatron_rate(s, **fields) for s in range(30)], rtol=1e-5)
+def test_the_schedule_is_megatrons(style, flags, warmup, decay):
+    common = """--num-layers 1 --hidden-size 8 --num-attention-heads 1 --vocab-size 8 --lr 0.3
+        --max-position-embeddings 8 --min-lr 0.002 --lr-warmup-init 0.05 --global-batch-size 256"""
+    config = megatron.run_config(f"{common} {flags} --lr-decay-style {style}".split())
+    samples = np.arange(0, 24 * 256, 64)  # Three in four lie between two steps.
+    expected = [megatron_rate(n, style=style, warmup=warmup, decay=decay) for n in samples]
+    np.testing.assert_allclose(learning_rate(config, samples / 256), expected, rtol=1e-5)
 
 
 def test_the_decay_ends_at_the_last_step_by_default():
