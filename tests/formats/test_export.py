@@ -1,7 +1,6 @@
 """Models defined here, served by transformers."""
 
 import dataclasses
-import functools
 import json
 
 import pytest
@@ -125,11 +124,11 @@ def test_the_setting_in_the_way_is_named(config, setting, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_hybrid_without_attention_comes_with_advice(tmp_path):
+def test_a_hybrid_without_attention_runs_without_a_cache(tmp_path):
     stored = random_stored(model("M-M-"))
     with pytest.warns(Notice, match="use_cache=False"):
         formats.write_model(stored, tmp_path, format="hf")
-    theirs = functools.partial(load_strictly(tmp_path), use_cache=False)
+    theirs = load_strictly(tmp_path)
     assert_close(logits(theirs), logits(torch_bridge.Model.from_stored(stored, device="cpu")))
 
 

@@ -24,6 +24,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::jaxmodel.errors.Notice"),
     pytest.mark.filterwarnings("ignore:longrope uses"),
     pytest.mark.filterwarnings("ignore:granitemoehybrid differs in moe.shared"),
+    pytest.mark.filterwarnings("ignore:.*(transformers 4|vLLM) ignores"),
 ]
 each_family = pytest.mark.parametrize("family", KNOWN)
 

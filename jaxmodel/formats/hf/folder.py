@@ -13,6 +13,7 @@ from jaxmodel.formats.assets import asset_json, read_assets, read_origin, with_o
 from jaxmodel.formats.equivalence import adapted
 from jaxmodel.formats.hf.export import FAMILIES, choose
 from jaxmodel.formats.hf.family import HEAD, Names
+from jaxmodel.formats.hf.readers import can_use_cache, reader_limits
 from jaxmodel.formats.namemap import require_room_for_experts, without_tied_head
 from jaxmodel.formats.settings import Settings
 from jaxmodel.formats.stored import StoredModel
@@ -89,12 +90,8 @@ def write(stored: StoredModel, folder: Path, *, family: str | None = None) -> No
             f"{chosen.family.model_type} differs in {', '.join(chosen.changes)}; "
             "the weights were rewritten to compute the same"
         )
-    kinds = {branch.kind for layer in stored.config.stack for branch in layer.branches}
-    if "attention" in set(chosen.family.names.branches) - kinds:
-        notice(
-            f"with no attention layer, transformers may need use_cache=False "
-            f"to run this {chosen.family.model_type}"
-        )
+    for limit in reader_limits(stored.config, chosen.family):
+        notice(limit)
     tokens = _token_keys(stored, origin)
     write_assets(with_origin(stored.assets, {}), folder)
     tensors = chosen.family.names.map(chosen.config).tensors(adapted(stored, chosen.config).read)
@@ -102,7 +99,10 @@ def write(stored: StoredModel, folder: Path, *, family: str | None = None) -> No
     for key, dtype in write_tensors(tensors, folder).items():
         sizes[dtype.name] += math.prod(tensors.shapes[key])
     types = dict.fromkeys(("dtype", "torch_dtype"), sizes.most_common(1)[0][0])
-    write_json(folder / "config.json", dict(sorted((chosen.keys | tokens | types).items())))
+    keys = chosen.keys | tokens | types
+    if not can_use_cache(stored.config, chosen.family):
+        keys["use_cache"] = False
+    write_json(folder / "config.json", dict(sorted(keys.items())))
 
 
 def _token_keys(stored: StoredModel, origin: dict[str, Any]) -> dict[str, Any]:

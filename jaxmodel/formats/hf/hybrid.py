@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxmodel.config._base import require
 from jaxmodel.formats.hf import modules, rules
+from jaxmodel.formats.hf.balance import BALANCE_LOSS
 from jaxmodel.formats.hf.family import BranchNames, Family, Fields, Names, Rule
 from jaxmodel.formats.hf.mamba import layer_types
 from jaxmodel.formats.hf.modules import at
@@ -71,6 +72,7 @@ GRANITEMOEHYBRID = Family(
     rules=(
         *GRANITE_RULES,
         Custom(_read_granite_layers, _write_granite_layers),
+        BALANCE_LOSS,
         Rope(switch="position_embedding_type"),
         rules.expand("mamba2", "mamba_expand"),
         *_mamba2("in_bias", "out_bias", eps=1e-6),
@@ -104,6 +106,28 @@ def _write_bamba_layers(fields: Fields) -> dict[str, Any]:
     return {"num_hidden_layers": len(mixers), "attn_layer_indices": chosen}
 
 
+def _read_bamba_width(settings: Settings, fields: Fields) -> Fields:
+    head_dim = fields["attention.head_dim"] or fields["hidden_size"] // fields["attention.heads"]
+    width = fields["attention.rope.width"] or head_dim
+    if settings.raw("attn_rotary_emb", width) != width:
+        settings.notes.append(
+            f"attn_rotary_emb has no effect: as in transformers, {width} channels of a head rotate"
+        )
+    return {}
+
+
+def _write_bamba_width(fields: Fields) -> dict[str, Any]:
+    """Without this key, vLLM rotates the whole head."""
+    rope = fields.get("attention.rope")
+    return {"attn_rotary_emb": rope.width} if rope else {}
+
+
+def _read_z_loss(settings: Settings, fields: Fields) -> Fields:
+    if settings.number("z_loss_coefficient", 0, zero=True):
+        settings.notes.append("z_loss_coefficient has no effect: training has no z-loss on logits")
+    return {}
+
+
 _BAMBA_RULES = (
     *rules.model(hidden=4096, vocab=128000),
     rules.ATTENTION_BIAS,
@@ -120,11 +144,13 @@ BAMBA = Family(
         Custom(_read_bamba_layers, _write_bamba_layers),
         *rules.attention(kv_heads=8, length=262144),
         Rope(partial=0.5, pinned=True),
+        Custom(_read_bamba_width, _write_bamba_width),
+        Custom(_read_z_loss),
         rules.expand("mamba2", "mamba_expand"),
         *_mamba2("in_bias", "out_bias", eps=1e-5),
     ),
     names=_jamba_names(mamba2=_MAMBA2),
-    no_effect=("z_loss_coefficient", "attn_rotary_emb", "mamba_dt_rank"),
+    no_effect=("mamba_dt_rank",),
 )
 
 
@@ -212,6 +238,7 @@ JAMBA = Family(
         *rules.attention(kv_heads=8, length=262144),
         *rules.experts("num_local_experts|num_experts", 16, 2, renormalize=False),
         Custom(_read_jamba_layers, _write_jamba_layers),
+        BALANCE_LOSS,
         Key("intermediate_size", 14336, "mlp.width", "moe.expert.width"),
         rules.expand("mamba1", "mamba_expand"),
         Key("mamba_d_state", 16, "mamba1.d_state"),

@@ -207,7 +207,6 @@ def experts(count: str, default: int, top_k: int, *, renormalize: bool | str) ->
     return (
         _Count(count, default, "moe.experts"),
         _Count("num_experts_per_tok", top_k, "moe.router.top_k"),
-        Key("router_aux_loss_coef", 0.001, "moe.router.balance_weight"),
         Custom(read, write),
     )
 

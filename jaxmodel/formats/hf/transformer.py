@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxmodel.config._base import require
 from jaxmodel.formats.hf import modules, rules
+from jaxmodel.formats.hf.balance import BALANCE_LOSS
 from jaxmodel.formats.hf.family import Family, Fields, Names, Rule
 from jaxmodel.formats.hf.modules import at
 from jaxmodel.formats.hf.rope import Rope
@@ -141,6 +142,7 @@ MIXTRAL = Family(
         Rope(theta=1e6),
         *rules.experts("num_experts|num_local_experts", 8, 2, renormalize=True),
         Key("intermediate_size", 14336, "moe.expert.width"),
+        BALANCE_LOSS,
         Key("router_jitter_noise", 0.0, "moe.router.jitter"),
         Key("rms_norm_eps", 1e-5, "norm.eps"),
         _SILU,
@@ -184,6 +186,7 @@ QWEN3_MOE = Family(
         *_QWEN3_ATTENTION,
         *rules.experts("num_local_experts|num_experts", 128, 8, renormalize="norm_topk_prob"),
         Custom(_read_qwen3_moe_layers, _write_qwen3_moe_layers),
+        BALANCE_LOSS,
         Key("intermediate_size", 6144, "mlp.width"),
         Key("moe_intermediate_size", 768, "moe.expert.width"),
         _SILU,
@@ -230,6 +233,7 @@ GRANITEMOE = Family(
     rules=(
         *GRANITE_RULES,
         rules.blocks(32, "attention", "moe"),
+        BALANCE_LOSS,
         Rope(),
         Key("rms_norm_eps", 1e-6, "norm.eps"),
     ),
