@@ -109,13 +109,21 @@ def read(
     files = (DistributedFiles if (iteration / METADATA).exists() else RankFiles)(iteration)
     arguments = saved.as_mapping(files.arguments)
     rows = files.vocab_size()
+    described = saved.describe_the_model(arguments)
+    lack = (
+        "a converter's arguments, which leave the model open" if arguments else "no saved arguments"
+    )
     require(
-        arguments or words,
-        f"{folder} holds no saved arguments; give the launch script's flags with "
+        described or words,
+        f"{folder} holds {lack}; give the launch script's flags with "
         'jaxmodel convert --megatron-flags="..." (megatron_flags= in Python)',
     )
     try:
-        words = saved.saved_words(arguments, overridden=given) + words
+        if described:
+            words = saved.saved_words(arguments, overridden=given) + words
+        # MindSpeed's fused norm depends on the size that the weights ran at, not on a new one.
+        if files.tp:
+            words += ["--tensor-model-parallel-size", str(files.tp)]
         flags = Flags(words + _spec(Flags(words), files.keys, trainer))
         # How the files were laid out should not tie the model to a placement on a mesh.
         config = read_model(flags, vocab_size=rows).with_branches(MoEConfig, placement="auto")

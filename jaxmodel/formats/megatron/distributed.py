@@ -21,7 +21,7 @@ from jaxmodel.config import ModelConfig
 from jaxmodel.config._base import MAX_LAYERS, require
 from jaxmodel.errors import InputError
 from jaxmodel.formats import pickles
-from jaxmodel.formats.megatron import names
+from jaxmodel.formats.megatron import names, saved
 from jaxmodel.formats.megatron.experts import Placement
 from jaxmodel.formats.tensors import Shape, Tensors
 
@@ -97,6 +97,7 @@ class DistributedFiles:
         for key, (shape, chunks) in self._stored.items():
             self._check(key, shape, chunks)
         self.arguments = _load_common(folder, common).get("args")
+        self.tp = saved.as_mapping(self.arguments).get("tensor_model_parallel_size")
         self._parts = self._whole_parts()
         self.keys = list(self._parts)
         self._load = functools.lru_cache(_CACHED_CHUNKS)(self._load_chunk)

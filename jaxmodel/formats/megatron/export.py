@@ -50,12 +50,18 @@ def describe(config: ModelConfig, trainer: Trainer | None = None) -> tuple[Value
     for kind, values_of in _BRANCHES.items():
         for branch in list(config.branches(kind))[:1]:
             values |= values_of(branch, config)
+    paired = bool(re.fullmatch(r"(\*[-E])+", pattern))
+    multipliers = _multipliers(config, paired=paired)
+    if trainer == "megatron":
+        values["moe_shared_expert_gate"] = values.pop("shared_expert_gate", False)
     special = [FLAGS[key].name for key in _MINDSPEED_ONLY if values.get(key)]
     if trainer is None:
         mixer = next(config.branches(Mamba2Config), None)
-        clamped = mixer.dt_limit == DT_LIMITS["mindspeed"] if mixer else special
-        trainer = "mindspeed" if clamped else "megatron"
-    if re.fullmatch(r"(\*[-E])+", pattern):
+        needed = mixer.dt_limit == DT_LIMITS["mindspeed"] if mixer else special or multipliers
+        trainer = "mindspeed" if needed else "megatron"
+    if trainer == "mindspeed":
+        values |= multipliers
+    if paired:
         sparse = [int(symbol == "E") for symbol in pattern[1::2]]
         values |= {
             "num_layers": len(sparse),
@@ -89,6 +95,21 @@ def _require_same(config: ModelConfig, values: Values, trainer: Trainer) -> None
             f"the trainer {trainer!r} cannot express {name} = {ours}, and would compute with "
             f"{theirs}; choose another format or trainer"
         )
+    if _has_balance_loss(config) and not _has_balance_loss(again):
+        notice("this router is MindSpeed's softmax_topk, which trains without the balance loss")
+
+
+def _has_balance_loss(config: ModelConfig) -> bool:
+    return any(moe.router.balance_weight for moe in config.branches(MoEConfig))
+
+
+def _multipliers(config: ModelConfig, *, paired: bool) -> Values:
+    """MindSpeed scales the logits of its GPT stack only."""
+    scales = {
+        "embedding_multiplier_scale": config.embedding_scale,
+        "output_multiplier_scale": config.logit_scale if paired else 1,
+    }
+    return {key: scale for key, scale in scales.items() if scale != 1}
 
 
 def _stack(config: ModelConfig) -> Values:
@@ -111,7 +132,12 @@ def _stack(config: ModelConfig) -> Values:
 
 def _mamba2(mixer: Mamba2Config, config: ModelConfig) -> Values:
     expand, spare = divmod(mixer.d_inner, config.hidden_size)
+    norm_groups = mixer.d_ssm // mixer.norm_group_size
+    # Only MindSpeed's fused norm has fewer groups than B and C: one for each tensor rank.
+    fused = norm_groups < mixer.groups and mixer.groups % norm_groups == 0
     return {
+        "use_fused_rmsnorm": fused,
+        "tensor_model_parallel_size": norm_groups if fused else None,
         "mamba_expand": (mixer.d_inner + 0.5) / config.hidden_size if spare else expand,
         "mamba_d_ssm": mixer.d_ssm if mixer.d_mlp else None,
         "mamba_head_dim": mixer.head_dim,
@@ -215,7 +241,11 @@ def _plainest_router(router: RouterConfig) -> RouterConfig:
 def _moe(moe: MoEConfig, config: ModelConfig) -> Values:
     router = _plainest_router(moe.router)
     renormalised = router.score == "pre_softmax" and router.normalize
-    own_type = renormalised or (router.score == "pre_softmax" and router.expert_bias)
+    # Under aux_loss, MindSpeed renormalises too, but then drops the factor on the gates.
+    with_loss = router.balance == "aux_loss" and router.balance_weight and router.scale == 1
+    own_type = router.score == "pre_softmax" and (
+        router.expert_bias or (renormalised and not with_loss)
+    )
     return _mlp(moe.expert, config) | {
         "num_experts": moe.experts,
         "moe_ffn_hidden_size": moe.expert.width,

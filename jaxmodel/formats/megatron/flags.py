@@ -49,6 +49,10 @@ class Flags:
             raise InputError(f"{by} needs {FLAGS[key].name}; add it")
         return value
 
+    def without_effect(self, *keys: str) -> None:
+        """Take back the reading of flags whose values turn out to change nothing."""
+        self._read -= set(keys)
+
     def report_unused(self) -> None:
         """Name, in one notice, every flag that was given and has changed nothing so far."""
         unused = [key for key in self._given if key in _INERT_KEYS or key not in self._read]

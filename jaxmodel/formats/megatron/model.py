@@ -1,6 +1,7 @@
 """The model flags as a `ModelConfig`."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -31,6 +32,8 @@ MAMBA_SPECS = {
     "mindspeed": ("mindspeed_llm.tasks.models.spec.mamba_spec", "layer_spec"),
 }
 _MAMBA_MODULES = ("mamba_spec", "mamba_layer_specs", "hybrid_layer_specs")
+# Megatron's modules also hold stacks in which M is another mixer.
+_MAMBA_STACK = re.compile(r"layer_spec|(mamba|hybrid)(_inference)?_stack_spec")
 
 
 def model_config(flags: Sequence[str]) -> ModelConfig:
@@ -43,6 +46,12 @@ def mamba_trainer(flags: Flags) -> Trainer | None:
     module = flags.spec[0] if flags.spec else "local"
     name = module.rpartition(".")[2]
     if name in _MAMBA_MODULES:
+        stack = " ".join(flags.spec[1:])
+        require(
+            not stack or _MAMBA_STACK.fullmatch(stack),
+            f"--spec {module} {stack} is refused: its architecture is not supported; the known "
+            "stacks are layer_spec, mamba_stack_spec and hybrid_stack_spec",
+        )
         return "megatron" if module.startswith("megatron.") else "mindspeed"
     require(
         name in ("local", "qwen3_spec"),
@@ -101,6 +110,12 @@ def read_model(flags: Flags, *, vocab_size: int | None = None) -> ModelConfig:
     if "E" in pattern:
         width = flags.moe_intermediate_size or flags.moe_ffn_hidden_size
         fields["moe"] = read_moe(flags, _mlp(flags, hidden, width))
+    logit_scale = flags.output_multiplier_scale or 1.0
+    require(
+        logit_scale == 1 or not (mamba_trainer(flags) or flags.hybrid_layer_pattern),
+        "--output-multiplier-scale goes only with the GPT stack; for a Mamba stack, which "
+        "MindSpeed runs without it, give --output-multiplier-scale 1",
+    )
     learned = position_type(flags) == "learned_absolute"
     if learned:
         flags.needed("max_position_embeddings", "--position-embedding-type learned_absolute")
@@ -113,6 +128,8 @@ def read_model(flags: Flags, *, vocab_size: int | None = None) -> ModelConfig:
         tied_head=not flags.untie_embeddings_and_output_weights,
         max_length=flags.max_position_embeddings,
         learned_positions=learned,
+        embedding_scale=flags.embedding_multiplier_scale or 1.0,
+        logit_scale=logit_scale,
         dropout=flags.hidden_dropout,
         residual_fp32=flags.fp32_residual_connection,
         init=InitConfig(std=flags.init_method_std),
@@ -149,8 +166,24 @@ def _mamba2(flags: Flags, hidden: int) -> Mamba2Config:
             chunk_size=flags.mamba_chunk_size or chunk_size,
             dt_limit=DT_LIMITS[trainer],
         )
-        mixer.resolve(hidden)
-    return mixer
+        d_ssm = mixer.resolve(hidden).d_ssm
+    groups = _norm_groups(flags, trainer)
+    require(d_ssm % groups == 0, f"--mamba-norm-groups ({groups}) must divide {d_ssm} channels")
+    return mixer if groups == mixer.groups else mixer.replace(norm_group_size=d_ssm // groups)
+
+
+def _norm_groups(flags: Flags, trainer: Trainer) -> int:
+    """MindSpeed hands a rank's groups to a kernel that takes one mean over all that it is given."""
+    if flags.mamba_norm_groups:
+        return flags.mamba_norm_groups
+    groups, tp = flags.mamba_num_groups, flags.tensor_model_parallel_size
+    if trainer == "megatron" or groups == tp or not flags.use_fused_rmsnorm:
+        return groups
+    require(
+        groups % tp == 0,
+        f"--tensor-model-parallel-size ({tp}) must divide --mamba-num-groups ({groups})",
+    )
+    return tp
 
 
 def _attention(flags: Flags, hidden: int, norm: NormConfig) -> AttentionConfig:

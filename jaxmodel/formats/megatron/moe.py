@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from jaxmodel.config import MLPConfig, MoEConfig, RouterConfig
 from jaxmodel.config._base import require
+from jaxmodel.errors import notice
 from jaxmodel.formats.megatron.flags import Flags, naming
 
 
@@ -46,13 +47,19 @@ def read_moe(flags: Flags, mlp: MLPConfig) -> MoEConfig:
             expert=mlp,
             router=router,
             shared=mlp.replace(width=shared) if shared else None,
-            shared_gate=bool(shared) and flags.shared_expert_gate,
+            shared_gate=bool(shared) and (flags.shared_expert_gate | flags.moe_shared_expert_gate),
             placement=_placement(flags, router),
         )
 
 
 def _router(flags: Flags) -> RouterConfig:
     balance, top_k = flags.moe_router_load_balancing_type, flags.moe_router_topk
+    if balance == "global_aux_loss":
+        balance = "aux_loss"
+        notice(
+            "global_aux_loss changes no logits; further training has aux_loss in its place, "
+            "which evens the load within each micro-batch"
+        )
     capacity = flags.moe_expert_capacity_factor
     require(capacity != 0, "--moe-expert-capacity-factor 0 drops every token; remove it")
     fields: dict[str, Any] = {

@@ -3,7 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from jaxmodel.config import DataConfig, ModelConfig, OptimizerConfig, RunConfig, TrainConfig
+from jaxmodel.config import (
+    AttentionConfig,
+    DataConfig,
+    ModelConfig,
+    MoEConfig,
+    OptimizerConfig,
+    RunConfig,
+    TrainConfig,
+)
 from jaxmodel.config._base import require
 from jaxmodel.config.training import Remat
 from jaxmodel.errors import notice
@@ -29,6 +37,11 @@ def run_config(flags: Sequence[str], *, devices: int | None = None) -> RunConfig
 
 def read_run(flags: Flags, *, devices: int | None = None, launch: bool = False) -> RunConfig:
     """`launch` insists on what only training needs: a schedule, data and an end of document."""
+    require(
+        not flags.given("num_experts") or flags.moe_router_load_balancing_type != "global_aux_loss",
+        "--moe-router-load-balancing-type global_aux_loss is refused for training: no load is "
+        "counted across micro-batches; use aux_loss, with which its checkpoints load too",
+    )
     model = read_model(flags)
     mesh, replicas = read_mesh(flags, model, devices)
     if launch:
@@ -41,13 +54,33 @@ def read_run(flags: Flags, *, devices: int | None = None, launch: bool = False) 
     if flags.fix_router:
         notice("--fix-router is a benchmark mode of MindSpeed; real routing is used")
     train = _train(flags, model, replicas)
-    return RunConfig(
+    config = RunConfig(
         model=model,
         train=train,
         optimizer=_optimizer(flags, train),
         data=_data(flags, model, launch),
         mesh=mesh,
     )
+    _mark_without_effect(flags, config)
+    return config
+
+
+def _mark_without_effect(flags: Flags, config: RunConfig) -> None:
+    """These flags have a field in the config, which another setting leaves unused."""
+    model, optimizer = config.model, config.optimizer
+    rotates = any(attention.rope for attention in model.branches(AttentionConfig))
+    if not (rotates or model.learned_positions):
+        flags.without_effect("reset_position_ids")
+    if not any(model.branches(MoEConfig)):
+        flags.without_effect("moe_router_load_balancing_type")
+    if not optimizer.warmup_steps:
+        flags.without_effect("lr_warmup_init")
+    if optimizer.decay == "constant":
+        flags.without_effect("min_lr")
+        if flags.lr_warmup_fraction is None:
+            flags.without_effect("lr_decay_iters", "lr_decay_samples")
+    if not config.train.eval_steps:
+        flags.without_effect("valid_data_path")
 
 
 def _train(flags: Flags, model: ModelConfig, replicas: int) -> TrainConfig:
@@ -148,8 +181,9 @@ def _data(flags: Flags, model: ModelConfig, launch: bool) -> DataConfig:
     positions = (packed or model.learned_positions) and flags.reset_position_ids
     eod_id = None
     if packed or positions or masked:
-        # Only a launch opens these files, but a description must not call them unused.
-        _ = flags.tokenizer_model, flags.vocab_file
+        if not flags.given("eod_id"):
+            # Only a launch opens these files, but a description must not call them unused.
+            _ = flags.tokenizer_model, flags.vocab_file
         eod_id = end_of_document(flags) if launch else flags.eod_id
     require(
         eod_id is None or eod_id < model.vocab_size,

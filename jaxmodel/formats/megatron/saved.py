@@ -1,25 +1,53 @@
 """The `args` that a checkpoint carries, to and from command-line words."""
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxmodel.errors import InputError
+from jaxmodel.config._base import require
+from jaxmodel.errors import InputError, notice
 from jaxmodel.formats import pickles
 from jaxmodel.formats.megatron.flags import FLAGS, Flags, refusal
-from jaxmodel.formats.megatron.table import MODEL_SECTIONS, PARALLELISM
+from jaxmodel.formats.megatron.table import MODEL_SECTIONS, PARALLELISM, Flag
 
 _KEPT = (
     *(flag for section in MODEL_SECTIONS.values() for flag in section),
     *(FLAGS[key] for key in ("micro_batch_size", "moe_grouped_gemm")),
 )
+_RENAMED = {flag.renamed for flag in _KEPT}
+
 # Saved arguments hold every default of a feature that is off, so only these mean that it is on.
 _UNSUPPORTED = """multi_latent_attention multi_head_latent_attention enable_dsa_indexer kv_compress
-    enable_mhc swiglu_limit mtp_num_layers full_attention_interval geglu gelu_tanh post_norm
-    add_rmsnorm_offset input_embeds_norm query_pre_attn_scalar output_logit_softcapping
-    sliding_window window_size interleave_sliding_window scale_emb scale_depth dim_model_base
-    share_kvstates add_dense_bias add_output_layer_bias num_zero_experts n_hash_layers
-    apply_residual_connection_post_layernorm""".split()  # noqa: SIM905
+    experimental_attention_variant full_attention_interval share_kvstates mtp_num_layers
+    sliding_window window_size interleave_sliding_window no_rope_freq qk_l2_norm softmax_type
+    softmax_scale query_pre_attn_scalar attn_logit_softcapping attention_output_gate
+    geglu quick_geglu gelu_tanh swiglu_limit glu_linear_offset activation_func_clamp_value
+    activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
+    post_norm add_rmsnorm_offset input_embeds_norm no_post_layer_norm output_logit_softcapping
+    apply_residual_connection_post_layernorm enable_mhc enable_mhc_connections
+    wide_residual_num_streams scale_emb scale_depth dim_model_base use_mup add_dense_bias
+    add_output_layer_bias num_zero_experts n_hash_layers moe_num_hash_layers moe_latent_size
+    moe_apply_probs_on_input moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
+    moe_shortcut_connection moe_router_topk_limited_devices moe_router_force_load_balancing
+    moe_router_force_biased enable_gpt_oss yaml_cfg heterogeneous_layers_config_path
+    heterogeneous_layers_config_encoded_json""".split()  # noqa: SIM905
+
+# A trainer saves about a thousand arguments, nearly all on speed, logging and data, and each
+# release adds more. Of those that we do not know, only a name can suggest a part of the model.
+_MODEL_WORD = re.compile(
+    r"(^|_)(rope|rotary|softmax|logits?|softcap\w*|clamp|\w*norm|activation|act|\w*[gr]elu|\w*glu"
+    r"|gated?|gating|router|routing|residual|window|multiplier|attn|attention|qk|sinks?)(_|$)"
+)
+_MACHINERY_WORD = re.compile(
+    r"(^|_)(fus\w+|kernel|backend|impl|version|kitchen|te|triton|efficient|onnx|mode"  # speed
+    r"|recompute|offload\w*|overlap|swap|cp|checkpoints|persist|padding|mask"  # memory and layout
+    r"|fp[0-9]+|bf16|dtype|grad|loss|init|muon|clip|wd|decay|params|rl|grpo|replay"  # training
+    r"|log|trace|throughput|inference|export"  # reporting and serving
+    # The settings of features that are refused, or that have weights of their own, when on.
+    r"|dsa|csa|g2|compress|mla|mhc|gdp|mup|yarn|relative|quantile|qb|dino|dimension)(_|$)"
+)
+_HARMLESS = {"rope_type", "rotary_scaling_factor", "gated_linear_unit"}
 
 
 def as_mapping(arguments: object) -> dict[str, Any]:
@@ -48,18 +76,72 @@ def as_words(values: Mapping[str, Any]) -> list[str]:
     return words
 
 
+def describe_the_model(saved: Mapping[str, Any]) -> bool:
+    """MindSpeed's converter saves a few keys of a Hugging Face config, and none of its flags."""
+    return bool(saved) and ("qkv_type" not in saved or "consumed_train_samples" in saved)
+
+
 def saved_words(saved: Mapping[str, Any], *, overridden: Flags) -> list[str]:
     """The model flags among saved arguments, less those that the user gave again."""
     for key in _UNSUPPORTED:
-        if saved.get(key):
+        if _is_on(saved.get(key)):
             name = "--" + key.replace("_", "-")
-            raise InputError(f"it was trained with {name}, and {refusal(name)}")
-    values = {
-        flag.key: not saved.get(flag.negates, True) if flag.negates else saved.get(flag.key)
-        for flag in _KEPT
-        if not overridden.given(flag.key)
-    }
-    return as_words(values)
+            raise InputError(f"it was trained with {name} (saved as {key}), and {refusal(name)}")
+    if unknown := _unknown_model_arguments(saved):
+        notice(
+            f"the saved arguments set {', '.join(unknown[:20])}, which jaxmodel does not know; "
+            "compare a loss with the trainer's before you rely on this model"
+        )
+    if saved.get("fix_router"):
+        notice("it was trained with --fix-router, a benchmark mode; real routing is used")
+    saved = {**saved, **_one_balance_loss(saved)}
+    return as_words({f.key: _value(saved, f) for f in _KEPT if not overridden.given(f.key)})
+
+
+def _value(saved: Mapping[str, Any], flag: Flag) -> Any:
+    if flag.negates:
+        return not saved.get(flag.negates, True)
+    return saved.get(flag.key) if saved.get(flag.renamed) is None else saved[flag.renamed]
+
+
+def _is_on(value: object) -> bool:
+    """A list has a number for each layer, or for each side of a window."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_on, value))
+    if isinstance(value, str):
+        return value not in ("", "vanilla")
+    return bool(value) if isinstance(value, int | float) else value is not None
+
+
+def _unknown_model_arguments(saved: Mapping[str, Any]) -> list[str]:
+    return [
+        key
+        for key in map(str, saved)
+        if _MODEL_WORD.search(key)
+        and not _MACHINERY_WORD.search(key)
+        and not (key in FLAGS or key in _RENAMED or key in _HARMLESS)
+        and not refusal("--" + key.replace("_", "-"))
+        and _is_on(saved[key])
+    ]
+
+
+def _one_balance_loss(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Megatron may sum several. None changes the logits, and a router here has one."""
+    keys = ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
+    kinds, weights = (saved.get(key) for key in keys)
+    if not (isinstance(kinds, list) and isinstance(weights, list)):
+        return {}
+    losses = {"aux_loss", "seq_aux_loss", "global_aux_loss"}
+    require(
+        len(kinds) == len(weights) > 0
+        and (len(kinds) == 1 or losses.issuperset(map(str, kinds)))
+        and all(isinstance(weight, int | float) for weight in weights),
+        f"the saved balancing types {kinds} cannot go together with the weights {weights}",
+    )
+    kept = max(zip(kinds, weights, strict=True), key=lambda pair: pair[1])
+    if len(kinds) > 1:
+        notice(f"it was trained with {' and '.join(kinds)}; further training has only {kept[0]}")
+    return dict(zip(keys, kept, strict=True))
 
 
 def namespace(words: Sequence[str], **more: Any) -> argparse.Namespace:

@@ -32,6 +32,7 @@ class Flag:
     Attributes:
         refused: Values that upstream takes and jaxmodel does not, each with the reason.
         negates: The saved argument that this switch turns off.
+        renamed: The name under which newer releases save it.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Flag:
     default: Any = None
     refused: Mapping[str, str] = dataclasses.field(default_factory=dict)
     negates: str = ""
+    renamed: str = ""
 
     @property
     def key(self) -> str:
@@ -59,11 +61,15 @@ STACK = (
     Flag("--no-bias-gelu-fusion", "exact GELU after a bias, where upstream's fused kernel has "
          "the tanh form", negates="bias_gelu_fusion"),
     Flag("--normalization", "every norm", choice("LayerNorm", "RMSNorm"), "LayerNorm"),
-    Flag("--norm-epsilon", "every norm but Mamba's gated one", POSITIVE, 1e-5),
-    Flag("--apply-layernorm-1p", "norms multiply by 1 + weight"),
+    Flag("--norm-epsilon", "every norm but Mamba's gated one", POSITIVE, 1e-5,
+         renamed="layernorm_epsilon"),
+    Flag("--apply-layernorm-1p", "norms multiply by 1 + weight",
+         renamed="layernorm_zero_centered_gamma"),
     Flag("--fp32-residual-connection", "a float32 residual"),
     Flag("--disable-bias-linear", "no bias in attention or MLPs", negates="add_bias_linear"),
     Flag("--untie-embeddings-and-output-weights", "a head of its own"),
+    Flag("--embedding-multiplier-scale", "factor on the token embedding; 0 is off", AMOUNT, 1.0),
+    Flag("--output-multiplier-scale", "factor on a GPT stack's logits; 0 is off", AMOUNT),
     Flag("--padded-vocab-size", "rows of the embedding, as given", SIZE),
     Flag("--vocab-size", "stands in for the tokenizer's size", SIZE),
     Flag("--make-vocab-size-divisible-by", "pads to a multiple of this x TP", SIZE, 128),
@@ -84,7 +90,8 @@ ATTENTION = (
 POSITIONS = (
     Flag("--position-embedding-type", "how positions enter",
          choice("learned_absolute", "rope", "none"), "learned_absolute",
-         dict.fromkeys(("alibi", "relative", "mrope", "deepseek4"), "another position scheme")),
+         dict.fromkeys(("alibi", "relative", "mrope", "deepseek4"), "another position scheme")
+         | {"yarn": "Megatron's own form of `--rope-scaling-type yarn`"}),
     Flag("--use-rotary-position-embeddings", "forces `rope`"),
     Flag("--max-position-embeddings", "the longest sequence", LENGTH),
     Flag("--seq-length", "tokens in a sample; selects longrope's list", LENGTH),
@@ -129,6 +136,8 @@ MAMBA = (
     Flag("--mamba-d-ssm", "the scanned part of the inner width", SIZE),
     Flag("--mamba-d-conv", "taps of the convolution", SIZE, 4),
     Flag("--mamba-chunk-size", "256 in MindSpeed, 128 in Megatron; only rounding changes", SIZE),
+    Flag("--use-fused-rmsnorm", "MindSpeed's gated norm spans a tensor rank, so it has TP groups"),
+    Flag("--mamba-norm-groups", "jaxmodel's own: groups of the gated norm, whatever TP is", SIZE),
 )
 
 EXPERTS = (
@@ -139,10 +148,12 @@ EXPERTS = (
          LAYER_FREQUENCY, 1),
     Flag("--first-k-dense-replace", "leading layers that stay dense", INTEGER),
     Flag("--moe-router-topk", "experts for each token", SIZE, 2),
-    Flag("--moe-router-load-balancing-type", "how the load is kept even",
-         choice("aux_loss", "seq_aux_loss", "sinkhorn", "softmax_topk", "none"), "aux_loss",
-         dict.fromkeys(("sparsemixer_topk", "group_limited_greedy", "pai_megatron_aux_loss"),
-                       "another router")),
+    Flag("--moe-router-load-balancing-type",
+         "how the load is kept even; `global_aux_loss` only describes a checkpoint",
+         choice("aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "softmax_topk", "none"),
+         "aux_loss",
+         dict.fromkeys(("sparsemixer_topk", "group_limited_greedy", "pai_megatron_aux_loss",
+                        "quantile_balancing"), "another router")),
     Flag("--moe-router-score-function", "how logits become scores", choice("softmax", "sigmoid"),
          "softmax", {"sqrtsoftplus": "another router"}),
     Flag("--moe-router-pre-softmax", "softmax before top-k"),
@@ -160,6 +171,7 @@ EXPERTS = (
     Flag("--n-shared-experts", "shared width, in experts", COUNT),
     Flag("--moe-shared-expert-intermediate-size", "shared width, in channels", SIZE),
     Flag("--shared-expert-gate", "a sigmoid gate on the shared expert"),
+    Flag("--moe-shared-expert-gate", "Megatron's name for it"),
 )
 
 PARALLELISM = (

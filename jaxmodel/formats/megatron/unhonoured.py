@@ -22,7 +22,7 @@ _DATA = "the data pipeline has no such setting"
 INERT = (
     *_inert(
         _COMPILER,
-        """--use-mcore-models --use-flash-attn --use-fused-rmsnorm --use-fused-swiglu
+        """--use-mcore-models --use-flash-attn --use-fused-swiglu
         --use-fused-rotary-pos-emb --use-fused-ring-attention-update --moe-permute-fusion
         --use-fused-moe-token-permute-and-unpermute --moe-grouped-gemm --moe-use-legacy-grouped-gemm
         --moe-permutation-async-comm --moe-alltoall-overlap-comm --moe-allgather-overlap-comm
@@ -111,21 +111,34 @@ _REFUSED = {
         --indexer-loss-coeff --use-fused-lightning-indexer* --use-sparse-flash-attn
         --no-use-sparse-c8-indexer --apply-rope-no-in-complex --init-norm-weight-in-fp32
         --kv-compress --compress-* --o-groups --o-lora-rank --original-seq-len --rope-factor
-        --max-batch-size --swiglu-limit""",
-    "hyper-connections are not supported": "--enable-mhc --hc-mult --use-*-mhc",
+        --max-batch-size --swiglu-limit --experimental-attention-variant""",
+    "hyper-connections are not supported": """--enable-mhc --enable-mhc-connections --hc-mult
+        --use-*-mhc --wide-residual*""",
     "multi-token prediction is not supported": "--mtp-*",
     "gated DeltaNet (Qwen3-Next) is not supported": """--full-attention-interval --linear-*
         --use-triton-gdn --no-enable-linear-qkv""",
     "Gemma's layers are not supported": """--geglu --gelu-tanh --post-norm --add-rmsnorm-offset
-        --input-embeds-norm --query-pre-attn-scalar --output-logit-softcapping""",
+        --input-embeds-norm --query-pre-attn-scalar --output-logit-softcapping
+        --attn-logit-softcapping""",
+    "Llama 4's layers are not supported": "--no-rope-freq --qk-l2-norm --moe-apply-probs-on-input",
+    "gpt-oss's layers are not supported": """--enable-gpt-oss --softmax-type --quick-geglu
+        --glu-linear-offset""",
+    "clamped activations are not supported": "--activation-func-*clamp-*",
+    "gated or rescaled attention is not supported": "--attention-output-gate --softmax-scale",
+    "maximal update parametrisation is not supported": "--use-mup --mup-*",
+    "interleaved gate and up rows are not supported": "--moe-*-glu-interleave-size",
+    "latent and shortcut experts are not supported": "--moe-latent-size --moe-shortcut-*",
+    "only flags can describe the layers": "--yaml-cfg --heterogeneous-layers-config-*",
+    "a stack without its final norm is not supported": "--no-post-layer-norm",
     "sliding-window attention is not supported": """--sliding-window --sliding-window-size
-        --interleave-sliding-window --window-size""",
+        --interleave-sliding-window --window-size --window-attn-skip-freq""",
     "ALiBi is not supported": "--square-alibi-mask --fill-neg-inf",
     "MiniCPM's scaling is not supported": "--scale-emb --scale-depth --dim-model-base",
     "cross-layer attention is not supported": "--cla-share-factor --share-kvstates",
     "Phi-3.5-MoE's biases are not supported": "--add-dense-bias --add-output-layer-bias",
     "this router is not supported": """--num-zero-experts --n-hash-layers
-        --moe-device-level-aux-loss-coeff --moe-comm-aux-loss-coeff""",
+        --moe-device-level-aux-loss-coeff --moe-comm-aux-loss-coeff --moe-num-hash-layers
+        --moe-router-topk-limited-devices --moe-router-force-*""",
     "upstream computes this loss wrongly; use --moe-router-load-balancing-type seq_aux_loss": (
         "--seq-aux"
     ),

@@ -37,21 +37,28 @@ def padded_size(flags: Flags) -> int:
 
 
 def resized(stored: StoredModel, size: int) -> StoredModel:
-    """The model with its vocabulary padded with zero rows, or cut, to `size`."""
+    """The model with its vocabulary padded, or cut, to `size`.
+
+    A new row is the mean of the others, so its logit is never the largest and its probability is
+    at most an even share. A row of zeros would win wherever the real logits are all negative.
+    """
     padding = size - stored.config.vocab_size
     if not padding:
         return stored
     if padding > 0:
         notice(
-            f"the {stored.config.vocab_size} tokens are padded to {size} with zero rows, "
-            "which take part in upstream's softmax"
+            f"the {stored.config.vocab_size} tokens are padded to {size} with copies of the mean "
+            "row, which take part in upstream's softmax"
         )
 
     def read(name: str) -> np.ndarray:
         weight = stored.read(name)
         if name not in ("embedding", "head"):
             return weight
-        return np.pad(weight[:size], ((0, max(padding, 0)), (0, 0)))
+        if padding < 0:
+            return weight[:size]
+        mean = weight.mean(0, dtype=np.float64).astype(weight.dtype)
+        return np.concatenate([weight, np.tile(mean, (padding, 1))])
 
     return dataclasses.replace(stored, config=stored.config.replace(vocab_size=size), read=read)
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxmodel.config import AttentionConfig, Mamba2Config, MLPConfig, ModelConfig, MoEConfig
 from jaxmodel.config._base import Config, Size, require
 from jaxmodel.console import track
+from jaxmodel.errors import notice
 from jaxmodel.formats import pickles
 from jaxmodel.formats.assets import write_assets
 from jaxmodel.formats.megatron import experts, names, saved
@@ -69,6 +70,7 @@ def write_ranks(stored: StoredModel, folder: Path, layout: Layout) -> None:
         stored.config, "mindspeed" if layout.tp_extend_ep else layout.for_trainer
     )
     _check(stored.config, layout, values["num_layers"])
+    _check_norm_groups(values, layout.tp, trainer)
     values |= _layout_values(layout, values["num_layers"])
     words = saved.as_words(values)
     arguments = saved.namespace(
@@ -110,6 +112,21 @@ def _check(config: ModelConfig, layout: Layout, layers: int) -> None:
         require(
             size % parts == 0,
             f"{name} = {parts} does not divide the {size} {what}; choose a size that does",
+        )
+
+
+def _check_norm_groups(values: Values, tp: int, trainer: Trainer) -> None:
+    if values.get("use_fused_rmsnorm"):
+        groups = values["tensor_model_parallel_size"]
+        require(
+            tp == groups,
+            f"Mamba's gated norm has {groups} groups (mamba2.norm_group_size), which MindSpeed "
+            f"computes only at tp = {groups}; give --tp {groups} (tp= in Python)",
+        )
+    elif trainer == "mindspeed" and values.get("mamba_num_groups", tp) > tp:
+        notice(
+            "run this without --use-fused-rmsnorm, with which MindSpeed would normalise the "
+            f"{values['mamba_num_groups'] // tp} Mamba groups of a rank together"
         )
 
 
