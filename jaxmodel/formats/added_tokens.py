@@ -16,7 +16,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def _token(value: object, **flags: bool) -> tokenizers.AddedToken | None:
     """A token that is given as its text or as an object. None for any other value."""
-    keys = value if isinstance(value, dict) else {"content": value}
+    keys: dict[str, Any] = value if isinstance(value, dict) else {"content": value}
     if not isinstance(keys.get("content"), str) or not keys["content"]:
         return None
     given = {flag: bool(keys[flag]) for flag in _FLAGS if keys.get(flag) is not None}
@@ -76,8 +76,8 @@ def add_listed_tokens(tokenizer: tokenizers.Tokenizer, assets: Assets) -> bool:
         token = _token(entry)
         # An object has its own flags, which replace those in tokenizer.json. Text has none.
         if token and (isinstance(entry, dict) or token.content not in before):
-            flags = {"special": True} if token.content in special_texts else {}
-            tokens[token.content] = _token(entry, **flags)
+            is_named = token.content in special_texts
+            tokens[token.content] = (is_named and _token(entry, special=True)) or token
     for token in special:
         if token.content not in before:
             tokens.setdefault(token.content, token)

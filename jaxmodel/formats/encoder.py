@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tokenizers
@@ -12,6 +13,8 @@ from jaxmodel.formats.added_tokens import add_listed_tokens, named_tokens
 from jaxmodel.formats.assets import asset_json, read_origin
 from jaxmodel.formats.long_text import WINDOW, encode_long
 from jaxmodel.formats.stored import Assets
+
+_LONG_AT_ONCE = 4
 
 
 def token_ids(value: object) -> tuple[int, ...]:
@@ -25,7 +28,7 @@ def encode_texts(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[np
 
     def at_once(texts: Sequence[str]) -> list[np.ndarray]:
         try:
-            encoded = backend.encode_batch_fast(texts, add_special_tokens=False)
+            encoded = backend.encode_batch_fast(list(texts), add_special_tokens=False)
         except (TypeError, UnicodeError):
             raise InputError("the text is not valid Unicode; save it as UTF-8") from None
         return [np.array(encoding.ids, np.int32) for encoding in encoded]
@@ -34,8 +37,14 @@ def encode_texts(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[np
         cut_words = isinstance(backend.model, tokenizers.models.BPE)
         return encode_long(lambda window: at_once([window])[0], text, cut_words=cut_words)
 
+    if all(len(text) <= WINDOW for text in texts):
+        return at_once(texts)
     short = iter(at_once([text for text in texts if len(text) <= WINDOW]))
-    return [next(short) if len(text) <= WINDOW else in_windows(text) for text in texts]
+    longer = [text for text in texts if len(text) > WINDOW]
+    with ThreadPoolExecutor(_LONG_AT_ONCE) as threads:
+        # A single text stays in this thread, where Ctrl-C can stop it.
+        long = threads.map(in_windows, longer) if len(longer) > 1 else map(in_windows, longer)
+        return [next(short if len(text) <= WINDOW else long) for text in texts]
 
 
 class Encoder:
