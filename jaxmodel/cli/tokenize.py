@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from jaxmodel.console import Parser
-from jaxmodel.errors import InputError, notice
+from jaxmodel.errors import InputError
 from jaxmodel.files import is_remote, local_path
 
 
@@ -12,14 +12,15 @@ def _parser() -> Parser:
     parser = Parser(
         "jaxmodel tokenize",
         "Write PREFIX.bin and PREFIX.idx, the token files that jaxmodel and Megatron train on.\n"
-        "Each text file, and each line of JSON Lines, is one document.",
+        "Each text file, and each line of JSON Lines, is one document.\n"
+        "PREFIX.jaxmodel.json records the tokenizer.",
         "jaxmodel tokenize web.jsonl.gz books/ --tokenizer my-model --out data/corpus",
     )
     add = parser.add_argument
     add(
         "inputs", nargs="+", metavar="PATH", help="text, JSON Lines (both also gzipped), or folders"
     )
-    add("--out", required=True, metavar="PREFIX", help="the two files' name, without an extension")
+    add("--out", required=True, metavar="PREFIX", help="the files' name, without an extension")
     add(
         "--tokenizer",
         default="bytes",
@@ -39,26 +40,29 @@ def _parser() -> Parser:
 def main(words: Sequence[str]) -> None:
     args = _parser().parse_args(words)
 
-    from jaxmodel.data import documents, encoding, indexed
-    from jaxmodel.formats.tokenizer import Tokenizer, load_assets
+    from jaxmodel.data import documents, encoding, indexed, listing
+    from jaxmodel.data.token_record import TokenRecord, record_path
+    from jaxmodel.formats.encoder import Encoder
+    from jaxmodel.formats.tokenizer import load_assets
 
     if os.path.basename(args.out) in ("", ".", "..", "~") or is_remote(args.out):
         raise InputError(f"--out takes a local prefix such as data/corpus, not {args.out!r}")
     prefix = indexed.bare_prefix(local_path(args.out))
+    outputs = (*indexed.pair(prefix), record_path(prefix))
     for path in indexed.pair(prefix):
         if os.path.exists(path) and not args.overwrite:
             raise InputError(f"{path} exists; choose another --out, or pass --overwrite")
-    files = documents.find_files(args.inputs)
+    files = documents.find_files(args.inputs, exclude=outputs)
     if args.json_key != "text" and not any(map(documents.is_json_lines, files)):
-        notice("--json-key has no effect, since no input is named .jsonl, .ndjson or .json")
+        raise InputError("--json-key is for JSON Lines, and no input is that; name it *.jsonl")
 
-    assets = load_assets(args.tokenizer)
-    tokenizer = Tokenizer(assets)
-    if args.eod_id is not None and not 0 <= args.eod_id < tokenizer.vocab_size:
-        raise InputError(f"--eod-id must be from 0 to {tokenizer.vocab_size - 1}")
-    eod_id = None if args.no_eod else encoding.end_of_document(tokenizer, args.eod_id)
-    texts, _ = encoding.all_documents(files, documents.label(args.inputs), json_key=args.json_key)
-    encoding.write_texts(texts, prefix, assets, eod_id=eod_id)
+    encoder = Encoder(load_assets(args.tokenizer))
+    if args.eod_id is not None and not 0 <= args.eod_id < encoder.vocab_size:
+        raise InputError(f"--eod-id must be from 0 to {encoder.vocab_size - 1}")
+    eod_id = None if args.no_eod else encoding.end_of_document(encoder, args.eod_id)
+    texts, _ = encoding.all_documents(files, listing.label(args.inputs), json_key=args.json_key)
+    used = encoding.write_texts(texts, prefix, encoder, eod_id=eod_id)
 
     corpus = indexed.read_indexed(prefix)
+    TokenRecord.of(corpus, encoder, name=args.tokenizer, used=used, eod_id=eod_id).write(prefix)
     print(f"{prefix}: {len(corpus)} documents, {corpus.token_count} tokens, {corpus.tokens.dtype}")

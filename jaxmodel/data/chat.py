@@ -1,56 +1,142 @@
-"""Conversations: which tokens the assistant wrote."""
+"""A conversation as samples: token ids, and which of them the model must generate.
 
-from collections.abc import Sequence
-from typing import Any
+Each turn is learnt in the context that generation would give it. Turns share a sample for as long
+as that context begins with the text of the sample so far.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxmodel.data.conversations import Conversation
+from jaxmodel.data.turns import Turn, Turns
 from jaxmodel.errors import InputError
-from jaxmodel.formats.tokenizer import Tokenizer
+from jaxmodel.formats.chat.format import ChatFormat
+from jaxmodel.formats.chat.template import Message
+
+_FEWEST_SKIPPED = 4
 
 
-def _agreement(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of the common prefix."""
-    length = min(len(one), len(other))
-    if one[:length] == other[:length]:
-        return length
-    return next(at for at in range(length) if one[at] != other[at])
+class Sample(NamedTuple):
+    """`answers` is 1 at each of `ids` that gets loss."""
+
+    ids: np.ndarray
+    answers: np.ndarray
 
 
-def _answer_span(
-    tokenizer: Tokenizer, messages: list[dict[str, Any]], turn: int, text: str
-) -> tuple[int, int]:
-    """The characters of `text` that the model would generate in one turn, its end mark included."""
-    prompt = tokenizer.render_chat(messages[:turn], generation_prompt=True)
-    answered = tokenizer.render_chat(messages[: turn + 1], generation_prompt=False)
-    start = _agreement(prompt, text)
-    if text.startswith(answered):
-        return start, len(answered)
-    # Some templates write the last turn differently from earlier ones: find the turn by its words.
-    content = messages[turn]["content"].strip()
-    found = text.find(content, start)
-    if found < 0:
-        raise InputError(
-            f"the chat template rewrites message {turn + 1} once others follow it; "
-            "end the conversation there, or write the message as the template keeps it"
-        )
-    end = found + len(content)
-    return start, end + _agreement(answered.rpartition(content or "\n")[2], text[end:])
+class _Step(NamedTuple):
+    """A turn. If it `continues`, its context is only what follows the turn before it."""
+
+    turn: Turn
+    continues: bool
 
 
-def encode_chat(
-    tokenizer: Tokenizer, messages: list[dict[str, Any]]
-) -> tuple[np.ndarray, np.ndarray]:
-    """A conversation's token ids, and 1 for each that belongs to an assistant's turn."""
-    text = tokenizer.render_chat(messages, generation_prompt=False)
-    ids = tokenizer.encode(text, special=False)
+def _step(before: Turn, turn: Turn) -> _Step:
+    if turn.context.startswith(text := before.text):
+        return _Step(turn._replace(context=turn.context[len(text) :]), continues=True)
+    return _Step(turn, continues=False)
 
-    def tokens_before(character: int) -> int:
-        return _agreement(tokenizer.encode(text[:character], special=False), ids)
 
-    answers = np.zeros(len(ids), np.uint8)
-    for turn, message in enumerate(messages):
-        if message["role"] == "assistant":
-            start, end = _answer_span(tokenizer, messages, turn, text)
-            answers[tokens_before(start) : tokens_before(end)] = 1
-    return np.array(ids, np.int32), answers
+class _Walk:
+    """The steps to the messages at `places`, without rendering all that precedes each of them.
+
+    A step is guessed from an excerpt: the conversation's opening, and the messages since the turn
+    before. A stretch of guesses counts only if it adds up to the true text of its last turn, and is
+    halved if it does not. So a template that keeps earlier turns takes linear time.
+    """
+
+    def __init__(self, turns: Turns, messages: Sequence[Message], places: Sequence[int]) -> None:
+        self._turns, self._messages, self._places = turns, messages, places
+        roles = [message["role"] for message in messages]
+        self._opening = messages[: roles.index("user") + 1] if "user" in roles else []
+        self._guess = functools.cache(self._from_excerpt)
+
+    def __iter__(self) -> Iterator[_Step]:
+        first, last = self._exact(0), len(self._places) - 1
+        yield _Step(first, continues=False)
+        if last:
+            yield from self._between(0, first, last, self._exact(last))
+
+    def _exact(self, number: int) -> Turn:
+        place = self._places[number]
+        try:
+            return self._turns.last(self._messages[: place + 1])
+        except InputError as error:
+            if place < len(self._opening):
+                fix = 'it precedes the first question, so remove it or give it the "weight" 0'
+                raise InputError(f"message {place + 1}: {error}; {fix}") from None
+            raise InputError(f"message {place + 1}: {error}") from None
+
+    def _from_excerpt(self, number: int) -> _Step | None:
+        recent = self._messages[self._places[number - 1] : self._places[number] + 1]
+        try:
+            before = self._turns.last([*self._opening, recent[0]])
+            step = _step(before, self._turns.last([*self._opening, *recent]))
+        except InputError:
+            return None  # The template may need more of the conversation.
+        return step if step.continues else None
+
+    def _between(self, low: int, first: Turn, high: int, last: Turn) -> Iterator[_Step]:
+        """The steps after turn `low`, through turn `high`."""
+        if high == low + 1:
+            yield _step(first, last)
+            return
+        # No stretch is longer than all before it, so guesses are checked all along.
+        if _FEWEST_SKIPPED <= high - low <= low + 1 and last.context.startswith(first.text):
+            steps = list(filter(None, map(self._guess, range(low + 1, high + 1))))
+            text = first.text + "".join(step.turn.text for step in steps)
+            if len(steps) == high - low and text == last.text and steps[-1].turn[1:] == last[1:]:
+                yield from steps
+                return
+        middle = (low + high) // 2
+        turn = self._exact(middle)
+        yield from self._between(low, first, middle, turn)
+        yield from self._between(middle, turn, high, last)
+
+
+def _after(prefix: np.ndarray, ids: np.ndarray) -> np.ndarray | None:
+    """The rest of `ids`, if they begin with `prefix`."""
+    return ids[len(prefix) :] if np.array_equal(ids[: len(prefix)], prefix) else None
+
+
+def _encode_midway(chat: ChatFormat, text: str) -> np.ndarray:
+    """Text that follows a token, so without the space that some tokenizers put first."""
+    for lead in "0\n":
+        if (ids := _after(*chat.encode([lead, lead + text]))) is not None:
+            return ids
+    return chat.encode([text])[0]
+
+
+def _sample(pieces: Sequence[np.ndarray]) -> Sample:
+    """Contexts and answers, in turn."""
+    answers = np.arange(len(pieces)) % 2
+    return Sample(np.concatenate(pieces), answers.repeat(list(map(len, pieces))).astype(np.uint8))
+
+
+def _encode_turn(chat: ChatFormat, turn: Turn, last_stop: str) -> list[np.ndarray]:
+    """The ids of a context and of its answer. No token joins them, as none can in generation."""
+    # Nor does a token reach across a stop token, so what follows one is encoded from there.
+    prompt, stop_id = last_stop + turn.context, chat.stops[turn.stop]
+    context, whole = chat.encode([prompt, last_stop + turn.text])
+    answer = _after(context, whole)
+    if answer is None or answer[-1:].tolist() != [stop_id]:
+        answer = np.append(_encode_midway(chat, turn.answer), stop_id)
+    return [context[1:] if last_stop else context, answer]
+
+
+def chat_samples(chat: ChatFormat, conversation: Conversation) -> Iterator[Sample]:
+    """One sample, or several where the template rewrites earlier turns."""
+    if not conversation.learnt:
+        return
+    prepared = chat.prepare(conversation.messages, conversation.variables)
+    pieces: list[np.ndarray] = []
+    last_stop = ""
+    for turn, continues in _Walk(Turns(chat, prepared), prepared.messages, conversation.learnt):
+        if pieces and not continues:
+            yield _sample(pieces)
+            pieces, last_stop = [], ""
+        pieces += _encode_turn(chat, turn, last_stop)
+        last_stop = turn.stop
+    yield _sample(pieces)

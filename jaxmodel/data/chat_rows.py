@@ -26,7 +26,7 @@ def _best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 class ChatRows:
-    """One epoch of rows. No conversation is spread over two, so every answer sees its question."""
+    """One epoch of rows. No sample is spread over two, so every answer sees its question."""
 
     def __init__(self, corpus: Corpus, *, seq_len: int, seed: int) -> None:
         assert corpus.answers is not None
@@ -63,4 +63,5 @@ class ChatRows:
             targets=np.pad(self._tokens[places + 1], padding),
             weights=np.pad(self._answers[places + 1], padding),
             ends=ends,
+            padding=padding[1],
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import hashlib
 import itertools
 import tempfile
@@ -11,21 +12,23 @@ from pathlib import Path
 import numpy as np
 
 from jaxmodel.console import track
-from jaxmodel.data.chat import encode_chat
+from jaxmodel.data.chat import chat_samples
 from jaxmodel.data.corpus import Corpus
 from jaxmodel.data.documents import Document, is_json_lines, read_documents
 from jaxmodel.data.indexed import pair, read_indexed, token_type, write_indexed
 from jaxmodel.errors import InputError
+from jaxmodel.formats.chat.format import ChatFormat
+from jaxmodel.formats.encoder import Encoder
 from jaxmodel.formats.stored import Assets
-from jaxmodel.formats.tokenizer import Tokenizer, is_bytewise
+from jaxmodel.formats.tokenizer import is_bytewise
 
-_CACHE_VERSION = 1  # Part of every cache key: raise it when the same files give other tokens.
+_CACHE_VERSION = 2  # Part of every cache key: raise it when the same files give other tokens.
 _CHARACTERS_AT_ONCE = 1 << 21
 
 
-def end_of_document(tokenizer: Tokenizer, chosen: int | None) -> int:
+def end_of_document(encoder: Encoder, chosen: int | None) -> int:
     """The token that is appended to each text."""
-    eod_id = tokenizer.eos_id if chosen is None else chosen
+    eod_id = encoder.eos_id if chosen is None else chosen
     if eod_id is None:
         raise InputError(
             "the tokenizer names no end-of-document token; "
@@ -53,58 +56,81 @@ def _text_groups(documents: Iterable[Document]) -> Iterator[list[str]]:
 
 
 def write_texts(
-    documents: Iterable[Document], prefix: Path, assets: Assets, *, eod_id: int | None
-) -> None:
-    """Write a `.bin/.idx` pair with one sequence for each text, ending in `eod_id` if given."""
-    tokenizer, as_bytes = Tokenizer(assets), is_bytewise(assets)
-    with write_indexed(prefix, token_type(max(tokenizer.vocab_size, (eod_id or 0) + 1))) as add:
+    documents: Iterable[Document], prefix: Path, encoder: Encoder, *, eod_id: int | None
+) -> set[int]:
+    """Write a pair with one sequence for each text, ending in `eod_id` if given. Return its ids."""
+    as_bytes = is_bytewise(encoder.assets) and not encoder.amended
+    used = np.zeros(max(encoder.vocab_size, (eod_id or 0) + 1), bool)
+    with write_indexed(prefix, token_type(len(used))) as add:
         for texts in _text_groups(documents):
             if as_bytes:
                 encoded = [np.frombuffer(text.encode(), np.uint8) for text in texts]
             else:
-                encoded = [np.array(ids, np.int32) for ids in tokenizer.encode_batch(texts)]
+                encoded = encoder.encode(texts)
             for ids in encoded:
                 ended = eod_id is None or ids[-1:].tolist() == [eod_id]
-                add(ids if ended else np.append(ids, np.array([eod_id], np.int32)))
+                document: np.ndarray = (
+                    ids if ended else np.append(ids, np.array([eod_id], np.int32))
+                )
+                add(document)
+                used[document] = True
+    return set(np.flatnonzero(used).tolist())
 
 
 def _answers_prefix(prefix: Path) -> Path:
     return Path(f"{prefix}_answers")
 
 
-def _write_chats(documents: Iterable[Document], prefix: Path, tokenizer: Tokenizer) -> None:
+def _write_chats(
+    documents: Iterable[Document], prefix: Path, chat: ChatFormat, vocab_size: int, name: str
+) -> None:
+    """A sequence of tokens for each sample, and one of answers for each whole conversation."""
     with (
-        write_indexed(prefix, token_type(tokenizer.vocab_size)) as add_tokens,
+        write_indexed(prefix, token_type(vocab_size)) as add_tokens,
         write_indexed(_answers_prefix(prefix), np.uint8) as add_answers,
     ):
-        for messages, where in documents:
-            if isinstance(messages, str):
+        is_empty = True
+        for conversation, where in documents:
+            if isinstance(conversation, str):
                 raise InputError(
                     f"{where}: plain text cannot join chats; give each kind its own file and weight"
                 )
-            try:
-                ids, answers = encode_chat(tokenizer, messages)
-            except InputError as error:
-                raise InputError(f"{where}: {error}") from None
-            add_tokens(ids)
-            add_answers(answers)
+            answers = []
+            with _naming(where):
+                for sample in chat_samples(chat, conversation):
+                    add_tokens(sample.ids)
+                    answers.append(sample.answers)
+            if answers:
+                add_answers(np.concatenate(answers))
+                is_empty = False
+        if is_empty:
+            raise InputError(f'{name}: every answer has the "weight" 0; give some the weight 1')
+
+
+@contextlib.contextmanager
+def _naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{where}: nested too deeply; repair or remove the line") from None
 
 
 def all_documents(
     files: Sequence[Path], name: str, *, json_key: str = "text"
-) -> tuple[Iterator[Document], bool]:
-    """The documents of all files, of which there must be some, and whether they are chats."""
+) -> tuple[Iterator[Document], Document]:
+    """The documents of all files, of which there must be some, and the first of them."""
     each = (read_documents(path, json_key=json_key) for path in files)
     documents = itertools.chain.from_iterable(each)
     first = next(documents, None)
     if first is None:
         raise InputError(f"{name} is empty; name data that holds some text")
-    documents_again = track(itertools.chain([first], documents), f"Tokenizing {name}")
-    return documents_again, not isinstance(first.content, str)
+    return track(itertools.chain([first], documents), f"Tokenizing {name}"), first
 
 
-def _cache_key(files: Sequence[Path], assets: Assets, eod_id: int | None) -> str:
-    key = hashlib.sha256(f"{_CACHE_VERSION} {eod_id}".encode())
+def _cache_key(files: Sequence[Path], assets: Assets, settings: object) -> str:
+    key = hashlib.sha256(f"{_CACHE_VERSION} {settings}".encode())
     for name, content in sorted(assets.files):
         key.update(name.encode() + hashlib.sha256(content).digest())
     for path in files:
@@ -114,23 +140,38 @@ def _cache_key(files: Sequence[Path], assets: Assets, eod_id: int | None) -> str
 
 
 def tokenized(
-    files: Sequence[Path], name: str, assets: Assets, *, eod_id: int | None, cache_dir: Path | None
-) -> Corpus:
-    """The files as a memory-mapped corpus, kept in `cache_dir` under a hash of all inputs."""
+    files: Sequence[Path],
+    name: str,
+    encoder: Encoder,
+    *,
+    eod_id: int | None,
+    cache_dir: Path | None,
+    started: datetime.datetime,
+) -> tuple[Corpus, np.ndarray | None]:
+    """The files as a memory-mapped corpus, kept in `cache_dir` under a hash of all inputs.
+
+    For chats, the second result is the number of each sequence's conversation.
+    """
+    documents, first = all_documents(files, name)
+    with _naming(first.where):
+        chat = None if isinstance(first.content, str) else ChatFormat(encoder, started)
     with contextlib.ExitStack() as stack:
         if cache_dir is None:
             # The maps outlive the files' names.
             scratch = tempfile.TemporaryDirectory(prefix="jaxmodel-", ignore_cleanup_errors=True)
             prefix = Path(stack.enter_context(scratch)) / "tokens"
         else:
-            prefix = cache_dir / _cache_key(files, assets, eod_id)
+            settings = chat.template.times() if chat else eod_id
+            prefix = cache_dir / _cache_key(files, encoder.assets, settings)
         if not pair(prefix)[1].exists():
-            documents, are_chats = all_documents(files, name)
-            if are_chats:
-                _write_chats(documents, prefix, Tokenizer(assets))
+            if chat:
+                _write_chats(documents, prefix, chat, encoder.vocab_size, name)
             else:
-                eod_id = end_of_document(Tokenizer(assets), eod_id)
-                write_texts(documents, prefix, assets, eod_id=eod_id)
-        are_chats = pair(_answers_prefix(prefix))[1].exists()
-        answers = read_indexed(_answers_prefix(prefix)).tokens if are_chats else None
-        return dataclasses.replace(read_indexed(prefix), name=name, answers=answers)
+                write_texts(documents, prefix, encoder, eod_id=end_of_document(encoder, eod_id))
+        corpus = dataclasses.replace(read_indexed(prefix), name=name)
+        if not chat:
+            return corpus, None
+        answers = read_indexed(_answers_prefix(prefix))
+        ends = np.cumsum(answers.lengths, dtype=np.int64)
+        conversations = np.searchsorted(ends, np.cumsum(corpus.lengths, dtype=np.int64))
+        return dataclasses.replace(corpus, answers=answers.tokens), conversations

@@ -10,23 +10,33 @@ Example = dict[str, np.ndarray]
 
 
 class Row(NamedTuple):
-    """Arrays of the sequence length. `ends` is true at the last input of each document."""
+    """Arrays of the sequence length. `ends` is true at the last input of each document.
+
+    The last `padding` places hold no token.
+    """
 
     tokens: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
     ends: np.ndarray
+    padding: int = 0
 
 
-def to_example(row: Row, config: DataConfig) -> Example:
-    """The row under the keys that `jaxmodel.loss` reads."""
-    example = {
+def to_example(row: Row, config: DataConfig, *, masked: bool = False) -> Example:
+    """The row under the keys that `jaxmodel.loss` reads.
+
+    `masked` adds the "mask" that hides padding from the routers. A batch needs it in every row if
+    any source `is_padded`.
+    """
+    example: Example = {
         "tokens": row.tokens.astype(np.int32),
         "targets": row.targets.astype(np.int32),
         "weights": row.weights.astype(np.float32),
     }
     opens = np.concatenate([[False], row.ends[:-1]])
     places = np.arange(len(opens), dtype=np.int32)
+    if masked:
+        example["mask"] = places < len(places) - row.padding
     if config.reset_attention:
         example["segment_ids"] = np.cumsum(opens, dtype=np.int32)
     if config.reset_positions:

@@ -1,18 +1,18 @@
-"""Chats: loss on the assistant's turns only, and no conversation spread over two rows."""
+"""Chats in rows: no conversation is spread over two, and padding reaches no router."""
 
 import numpy as np
 import pytest
 
-from jaxmodel.data.chat import encode_chat
+from jaxmodel.config.training import DataConfig
+from jaxmodel.data.chat import chat_samples
+from jaxmodel.data.chat_rows import ChatRows
+from jaxmodel.data.conversations import read_conversation
+from jaxmodel.data.rows import to_example
+from jaxmodel.data.sources import open_data
 from jaxmodel.errors import InputError, Notice
-from jaxmodel.formats.tokenizer import Tokenizer
+from jaxmodel.formats.chat.format import ChatFormat
+from jaxmodel.formats.encoder import Encoder
 from tests.pipeline.helpers import CHATML, bpe_assets, load, write_lines
-
-# As Qwen3's does, this one opens only the last answer with an empty thought.
-THINKING = CHATML.replace(
-    "{{ m.content }}",
-    "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}",
-)
 
 
 def chat(*turns):
@@ -20,18 +20,15 @@ def chat(*turns):
     return [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
 
 
+def encode_chat(messages):
+    conversation = read_conversation({"messages": messages})
+    (sample,) = chat_samples(ChatFormat(Encoder(bpe_assets())), conversation)
+    return sample
+
+
 def load_chats(path, chats, **options):
     write_lines(path, [{"messages": messages} for messages in chats])
     return load(path, **{"vocab_size": 300, "assets": bpe_assets(), **options})
-
-
-@pytest.mark.parametrize(("template", "thought"), [(CHATML, ""), (THINKING, "<think></think>")])
-def test_only_answers_and_their_end_marks_are_learnt(template, thought):
-    tokenizer = Tokenizer(bpe_assets(template))
-    ids, answers = encode_chat(tokenizer, chat("the answer?", "the answer", "and?", "naïve"))
-    learnt = tokenizer.decode(ids[answers == 1], special=True)
-    assert learnt == f"the answer<|im_end|>\n{thought}naïve<|im_end|>\n"
-    assert 0 not in ids  # The template alone decides whether there is a BOS.
 
 
 def test_mask_is_that_of_transformers(tmp_path):
@@ -39,8 +36,8 @@ def test_mask_is_that_of_transformers(tmp_path):
 
     marked = CHATML.replace(
         "{{ m.content }}<|im_end|>\n",
-        "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>\n"
-        "{% endgeneration %}{% else %}{{ m.content }}<|im_end|>\n{% endif %}",
+        "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>"
+        "{% endgeneration %}{{ '\n' }}{% else %}{{ m.content }}<|im_end|>\n{% endif %}",
     )
     (tmp_path / "tokenizer.json").write_bytes(bpe_assets().get("tokenizer.json"))
     theirs = PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json"))
@@ -48,20 +45,20 @@ def test_mask_is_that_of_transformers(tmp_path):
     expected = theirs.apply_chat_template(
         messages, chat_template=marked, return_dict=True, return_assistant_tokens_mask=True
     )
-    ids, answers = encode_chat(Tokenizer(bpe_assets()), messages)
-    assert ids.tolist() == expected["input_ids"]
-    assert answers.tolist() == expected["assistant_masks"]
+    ids, answers = encode_chat(messages)
+    # The sample ends with the last stop token, before the template's line end.
+    assert ids.tolist() == expected["input_ids"][:-1]
+    assert answers.tolist() == expected["assistant_masks"][:-1]
 
 
 def test_rows_hold_whole_conversations_once_an_epoch(tmp_path):
-    tokenizer = Tokenizer(bpe_assets())
     chats = [chat(f"{i}?", "z" * (i * 7 % 23)) for i in range(20)]
     options = {"seq_len": 70, "train": 40, "valid": 2, "cache": tmp_path / "cache"}
     load_chats(tmp_path / "a.jsonl", chats, **options)
     data = load_chats(tmp_path / "a.jsonl", chats, **options)
     known = {}
     for number, messages in enumerate(chats):
-        ids, answers = encode_chat(tokenizer, messages)
+        ids, answers = encode_chat(messages)
         known[tuple(ids[:-1])] = number, ids[1:].tolist(), answers[1:].tolist()
 
     def conversations(dataset):
@@ -105,3 +102,25 @@ def test_chats_blend_with_text(tmp_path):
         1, chats, 3, tmp_path / "b.txt", seq_len=32, train=8, vocab_size=300, assets=bpe_assets()
     )
     assert sum(data.train[i]["weights"].all() for i in range(8)) == 6
+
+
+def test_a_row_knows_its_padding(tmp_path):
+    config = DataConfig(
+        paths=(str(write_lines(tmp_path / "a.jsonl", [{"messages": chat("q", "a")}])),)
+    )
+    (source,) = open_data(config, bpe_assets(), 300, validate=False, cache_dir=None).train
+    row = ChatRows(source.corpus, seq_len=32, seed=0)[0]
+    mask = to_example(row, config, masked=source.is_padded)["mask"]
+    assert row.tokens[mask].tolist() == encode_chat(chat("q", "a")).ids[:-1].tolist()
+
+
+@pytest.mark.xfail(strict=True, reason="the loader does not pass `masked` to `to_example` yet")
+def test_padding_is_masked_and_text_is_not(tmp_path):
+    chats = write_lines(tmp_path / "a.jsonl", [{"messages": chat("q", "a")}])
+    (tmp_path / "b.txt").write_text("the user asks")
+    options = {"seq_len": 32, "vocab_size": 300, "assets": bpe_assets(), "train": 4}
+    blend = load(1, chats, 1, tmp_path / "b.txt", **options).train
+    real = len(encode_chat(chat("q", "a")).ids) - 1
+    masks = sorted(blend[i]["mask"].tolist() for i in range(4))
+    assert masks == [[at < real for at in range(32)]] * 2 + [[True] * 32] * 2
+    assert "mask" not in load(tmp_path / "b.txt", **options).train[0]

@@ -106,16 +106,13 @@ def test_a_file_named_like_a_weight_is_not_guessed(tmp_path, monkeypatch):
 
 
 def test_what_is_read_in_an_unexpected_way_is_pointed_out(tmp_path):
-    with pytest.warns(Notice, match="looks like JSON Lines"):
-        contents(write_lines(tmp_path / "a.txt", [{"id": 1, "text": "a"}]))
     answer = {"role": "assistant", "content": "a"}
-    for message, chat in {
-        '"tools" of a chat': {"messages": [answer], "tools": [{}]},
-        '"weight" of a message': {"messages": [answer | {"weight": 0}]},
-        "unknown role 'gpt'": {"messages": [answer, answer | {"role": "gpt"}]},
+    for message, other in {
+        "'user' message has a weight": {"role": "user", "weight": 1},
+        "unknown role 'gpt'": {"role": "gpt"},
     }.items():
         with pytest.warns(Notice, match=message):
-            contents(write_lines(tmp_path / "a.jsonl", [chat]))
+            contents(write_lines(tmp_path / "a.jsonl", [{"messages": [answer | other, answer]}]))
     with pytest.warns(Notice, match="bytes, which use 257 of the model's 50000"):
         load(write_lines(tmp_path / "b.jsonl", [{"text": "a"}]), vocab_size=50000)
 

@@ -1,0 +1,56 @@
+"""A line of a chat file, checked."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxmodel.errors import InputError, notice
+from jaxmodel.formats.chat.messages import ROLES, checked_message
+from jaxmodel.formats.chat.template import Message, Variables
+
+
+class Conversation(NamedTuple):
+    """`learnt` are the places of the messages that get loss."""
+
+    messages: list[Message]
+    variables: Variables
+    learnt: list[int]
+
+
+def _variables(record: Mapping[str, Any]) -> Variables:
+    variables, tools = record.get("chat_template_kwargs") or {}, record.get("tools")
+    if not isinstance(variables, dict):
+        raise InputError('"chat_template_kwargs" must be an object')
+    if isinstance(tools, str):  # Data sets store them so, since their schemas differ.
+        with contextlib.suppress(ValueError, RecursionError):
+            tools = json.loads(tools or "[]")
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise InputError('"tools" must be a list of objects, each the JSON schema of a tool')
+    given = {key: value for key, value in variables.items() if value is not None}
+    return given | {"tools": tools} if tools else given
+
+
+def read_conversation(record: Mapping[str, Any]) -> Conversation:
+    """The conversation in an object with "messages"."""
+    if not isinstance(record["messages"], list):
+        raise InputError('"messages" must be a list')
+    messages = [checked_message(value, n) for n, value in enumerate(record["messages"], 1)]
+    if not any(message["role"] == "assistant" for message in messages):
+        raise InputError('no message has the role "assistant", so nothing can be learnt')
+    learnt = []
+    for place, message in enumerate(messages):
+        answers = message["role"] == "assistant"
+        weight = message.pop("weight", answers)
+        if weight not in (0, 1):
+            raise InputError(
+                f'message {place + 1} has the "weight" {json.dumps(weight)[:40]}; '
+                "write 1 to learn it, or 0 not to"
+            )
+        if message["role"] not in ROLES:
+            notice(f"a chat has the unknown role {message['role']!r}; only 'assistant' is learnt")
+        elif weight and not answers:
+            notice(f"a {message['role']!r} message has a weight, but only 'assistant' is learnt")
+        if weight and answers:
+            learnt.append(place)
+    return Conversation(messages, _variables(record), learnt)

@@ -1,0 +1,75 @@
+"""One corpus of a run, and its parts for training and validation."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxmodel.data.corpus import Corpus, split_points
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A corpus and how it is used.
+
+    Attributes:
+        weight: Its share of a blend, if the user gave one.
+        indexed: It came as a `.bin/.idx` pair.
+        eod_id: The token that ends its documents. None: its index ends them.
+        recorded: `jaxmodel tokenize` wrote the pair. Others follow Megatron's rules to the letter.
+        conversations: For chats, the number of the conversation that each sequence comes from.
+    """
+
+    corpus: Corpus
+    weight: float | None
+    indexed: bool
+    eod_id: int | None = None
+    recorded: bool = False
+    conversations: np.ndarray | None = None
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether its rows may end in padding."""
+        return self.corpus.answers is not None
+
+    def splits_by_tokens(self, shares: Sequence[float]) -> bool:
+        """Text may be a single document, or a few of very unequal length."""
+        if not self.indexed:
+            return self.conversations is None
+        train, valid = split_points(len(self.corpus), shares)
+        return self.recorded and (not train or (shares[1] > 0 and train == valid))
+
+    def split(self, shares: Sequence[float]) -> tuple["Source", "Source"]:
+        """The training part and the validation part."""
+        corpus, cut = self.corpus, self.corpus.sequences
+        if self.splits_by_tokens(shares):
+            cut = corpus.span
+            train, valid = split_points(corpus.token_count, shares, at_least=2)
+        elif self.conversations is None:
+            train, valid = split_points(len(corpus), shares)
+        else:  # The samples of one conversation hold the same text, so they stay together.
+            edges = np.flatnonzero(np.diff(self.conversations, prepend=-1, append=-1))
+            train, valid = edges[list(split_points(len(edges) - 1, shares, at_least=1))]
+        return (
+            dataclasses.replace(self, corpus=cut(0, train), conversations=None),
+            dataclasses.replace(self, corpus=cut(train, valid), conversations=None),
+        )
+
+    def without(self, sequences: np.ndarray) -> "Source":
+        kept = np.delete(np.arange(len(self.corpus)), sequences)
+        starts, lengths = self.corpus.starts[kept], self.corpus.lengths[kept]
+        return dataclasses.replace(
+            self,
+            corpus=dataclasses.replace(self.corpus, starts=starts, lengths=lengths),
+            conversations=None if self.conversations is None else self.conversations[kept],
+        )
+
+    def digest(self) -> str:
+        corpus = self.corpus
+        digest = hashlib.sha256(f"{corpus.digest()} {self.weight} {self.eod_id}".encode())
+        if not self.indexed:  # It was all read a moment ago, so it is small enough to hash whole.
+            digest.update(corpus.tokens.data)
+        if corpus.answers is not None:
+            digest.update(corpus.answers.data)
+        return digest.hexdigest()
