@@ -1,5 +1,6 @@
 """Perplexity."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,8 +12,8 @@ import torch.nn.functional as F
 from jaxmodel import console
 from jaxmodel.errors import InputError
 from torch_bridge.model import Model
+from torch_bridge.scoring import Window, window_batches, window_sizes
 
-DEFAULT_WINDOW = 2048
 _PIECE = 512  # Tokens of a row that run at once, which bounds the memory of the logits.
 
 
@@ -24,7 +25,6 @@ class Score(NamedTuple):
     tokens: int
 
 
-@torch.inference_mode()
 def perplexity(
     model: Model,
     tokens: Sequence[int] | np.ndarray,
@@ -41,27 +41,45 @@ def perplexity(
         stride: How far each window moves on; by default, a whole window. With less, windows
             overlap, and each scores only what the one before did not.
     """
-    ids = np.asarray(tokens)
-    limit = model.config.max_length
-    window = min(DEFAULT_WINDOW, limit or DEFAULT_WINDOW) if window is None else window
-    stride = window if stride is None else stride
-    _check(ids, window, stride, batch_size, model)
-    count = len(ids) - 1
-    window = min(window, count)
-    starts = np.arange(0, count - window + stride, stride)
+    return score_documents(
+        model, [np.asarray(tokens)], window=window, stride=stride, batch_size=batch_size
+    )
+
+
+@torch.inference_mode()
+def score_documents(
+    model: Model,
+    documents: Sequence[np.ndarray],
+    *,
+    window: int | None,
+    stride: int | None,
+    batch_size: int,
+) -> Score:
+    """`perplexity` over several sequences, none of which sees another."""
+    window, stride = window_sizes(model.config, window, stride)
+    if batch_size < 1:
+        raise InputError(f"batch_size ({batch_size}) must be at least 1")
+    for ids in documents:
+        _check(ids, model.config.vocab_size)
+    batches = functools.partial(window_batches, documents, window, stride, batch_size)
     total = 0.0
-    for first in console.track(range(0, len(starts), batch_size), "scoring"):
-        batch = starts[first : first + batch_size, None]
-        places = batch + np.arange(min(window, count - batch[0, 0]))
-        scored = (places < count) & ((batch == 0) | (places >= batch + window - stride))
-        places = places.clip(max=count - 1)
-        total += _loss(model, ids[places], ids[places + 1], scored)
+    for batch in console.track(batches(), "scoring", total=sum(1 for _ in batches())):
+        total += _loss(model, batch)
+        if not math.isfinite(total):
+            raise InputError(
+                "the loss is not finite; if the model overflows float16, use the dtype bfloat16 "
+                "or float32, and else check its weights for NaN"
+            )
+    count = sum(len(ids) - 1 for ids in documents)
     loss = total / count
-    return Score(math.exp(loss) if not loss > 700 else math.inf, loss, count)
+    return Score(math.exp(loss) if loss <= 700 else math.inf, loss, count)
 
 
-def _loss(model: Model, inputs: np.ndarray, targets: np.ndarray, scored: np.ndarray) -> float:
-    """The summed cross-entropy of the scored tokens. The filling of a short row comes last."""
+def _loss(model: Model, batch: Sequence[Window]) -> float:
+    """The summed cross-entropy of the targets that no earlier window scored."""
+    ids = np.stack([window.ids for window in batch])
+    inputs, targets = ids[:, :-1], ids[:, 1:]
+    scored = np.arange(inputs.shape[1]) >= np.array([[window.seen] for window in batch])
     cache = model.init_cache(*inputs.shape)
     total = 0.0
     for start in range(0, inputs.shape[1], _PIECE):
@@ -75,8 +93,7 @@ def _loss(model: Model, inputs: np.ndarray, targets: np.ndarray, scored: np.ndar
     return total
 
 
-def _check(ids: np.ndarray, window: int, stride: int, batch_size: int, model: Model) -> None:
-    limit, vocab = model.config.max_length, model.config.vocab_size
+def _check(ids: np.ndarray, vocab: int) -> None:
     if ids.ndim != 1 or len(ids) < 2 or ids.dtype.kind not in "iu":
         raise InputError("perplexity needs one sequence of at least 2 token ids")
     if ids.min() < 0 or ids.max() >= vocab:
@@ -84,10 +101,3 @@ def _check(ids: np.ndarray, window: int, stride: int, batch_size: int, model: Mo
             f"the tokens run from {ids.min()} to {ids.max()}, outside the model's vocabulary of "
             f"{vocab}; use the model's own tokenizer"
         )
-    if not 0 < stride <= window or batch_size < 1:
-        raise InputError(
-            f"stride ({stride}) must be from 1 to the window ({window}), "
-            f"and batch_size ({batch_size}) at least 1"
-        )
-    if limit and window > limit:
-        raise InputError(f"the window ({window}) must be at most the model's limit of {limit}")

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 
-from jaxmodel import files, prompting
+from jaxmodel import prompting
 from jaxmodel.console import Parser, positive_int
 from jaxmodel.errors import InputError
 from torch_bridge.cli import _running
@@ -13,11 +13,13 @@ from torch_bridge.cli import _running
 def main(words: Sequence[str]) -> None:
     parser = Parser(
         "torch-bridge perplexity",
-        "Measure how well a model predicts a text file. Each token but the first is scored once.",
+        "Measure how well a model predicts a file. Each token but a text's first is scored once.",
         "torch-bridge perplexity tiny-model notes.txt --window 128",
     )
     prompting.add_model_arguments(parser)
-    parser.add_argument("file", metavar="FILE", help="the text")
+    parser.add_argument(
+        "file", metavar="FILE", help='text, or JSON Lines with a "text" on each line'
+    )
     for flag, text in (
         (
             "--window",
@@ -31,21 +33,27 @@ def main(words: Sequence[str]) -> None:
     _running.add_arguments(parser)
     args = parser.parse_args(words)
 
-    text = files.read_text(args.file)
+    from torch_bridge.scoring import read_texts, window_sizes
+
     stored = _running.open_model(args)
     prompting.check_rope_length(args.rope_length, stored.config)
+    window, stride = window_sizes(stored.config, args.window, args.stride)
     tokenizer = prompting.open_tokenizer(args, stored.assets)
-    tokens = tokenizer.encode(text)
-    if len(tokens) < 2:
-        raise InputError(f"{args.file} holds {len(tokens)} tokens; perplexity needs at least 2")
+    documents, scored_bytes = [], 0
+    for text in read_texts(args.file):
+        (ids,) = tokenizer.encode_arrays([text])
+        if len(ids) > 1:
+            documents.append(ids)
+            scored_bytes += len(text.encode()) - len(tokenizer.decode(ids[:1]).encode())
+    if not documents:
+        raise InputError(f"{args.file} has too few tokens; perplexity needs at least 2 in a text")
     with _running.running(args, stored, "--window") as model:
-        from torch_bridge.evaluation import perplexity
+        from torch_bridge.evaluation import score_documents
 
-        score = perplexity(
-            model, tokens, window=args.window, stride=args.stride, batch_size=args.batch_size or 1
+        score = score_documents(
+            model, documents, window=window, stride=stride, batch_size=args.batch_size or 1
         )
-        scored_bytes = max(len(text.encode()) - len(tokenizer.decode(tokens[:1]).encode()), 1)
-        bits = score.loss * score.tokens / scored_bytes / math.log(2)
+        bits = score.loss * score.tokens / max(scored_bytes, 1) / math.log(2)
         if args.json:
             fields = score._asdict() | {"bits_per_byte": bits}
             print(json.dumps({k: v if math.isfinite(v) else None for k, v in fields.items()}))
