@@ -4,6 +4,8 @@ The first three see `micro_batch` consecutive sequences at a time, wherever thos
 The last micro-batch may be short, and only `real` tokens count.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,20 +17,21 @@ from jaxmodel.errors import InputError
 _SINKHORN_TOLERANCE = 1e-4
 _SINKHORN_STEPS = 200
 _SINKHORN_EPS = 1e-8
+_SINKHORN_REACH = 8.0
 
 
-def _split(x: Array, size: int) -> Array:
-    """(batch, ...) as (micro-batches, size, ...), with zeros after a short last one."""
+def _split(x: Array, size: int, fill: float = 0) -> Array:
+    """(batch, ...) as (micro-batches, size, ...), with `fill` after a short last one."""
     size = min(size, len(x))
-    x = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
+    x = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
     return x.reshape(-1, size, *x.shape[1:])
 
 
-def _pool(x: Array, size: int) -> Array:
-    """Give each sequence the sum over its micro-batch."""
+def _pool(x: Array, size: int, reduce: Callable = jnp.sum, fill: float = 0) -> Array:
+    """Give each sequence the sum, or another reduction, over its micro-batch."""
     if size == 1:
         return x
-    return jnp.repeat(_split(x, size).sum(1), min(size, len(x)), axis=0)[: len(x)]
+    return jnp.repeat(reduce(_split(x, size, fill), axis=1), min(size, len(x)), axis=0)[: len(x)]
 
 
 def balance_loss(
@@ -54,6 +57,10 @@ def sinkhorn(
     logits = config.sinkhorn_sharpness * jax.lax.stop_gradient(logits)
     # A token's factor absorbs the shift, which keeps the exponential finite.
     logits -= logits.max(-1, keepdims=True)
+    # So does an expert's. One that is far behind for every token would vanish beside the epsilon.
+    best = jnp.where(real[..., None], logits, -jnp.inf).max(1)
+    best = _pool(best, size, jnp.max, -jnp.inf)
+    logits -= jnp.where(best > -jnp.inf, jnp.minimum(best + _SINKHORN_REACH, 0), 0)[:, None]
     kernel = jnp.where(real[..., None], jnp.exp(logits), 0)
     tokens = jnp.maximum(_pool(real.sum(1), size), 1)[:, None, None]
 

@@ -9,8 +9,6 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmodel.config import RouterConfig
 from jaxmodel.moe.balance import balance_loss, sinkhorn, within_capacity
 
-_TINY = 1e-20
-
 
 class Routing(NamedTuple):
     """The choices, best first. A choice is not `kept` if it was dropped or is padding's."""
@@ -46,11 +44,12 @@ def route(
     picks = experts[..., None] == jnp.arange(logits.shape[-1])
     chosen = picks.any(-2)
 
-    if config.score == "softmax":
-        gates = jax.nn.softmax(_pick(logits, picks))
+    # Ratios of affinities come from their logarithms, since all of them may underflow.
+    logs = jax.nn.log_sigmoid(logits) if config.score == "sigmoid" else logits
+    if config.score == "softmax" or config.normalize:
+        gates = config.scale * jax.nn.softmax(_pick(logs, picks))
     else:
-        gates = _pick(affinity, picks)
-    gates = config.scale * (_normalized(gates) if config.normalize else gates)
+        gates = config.scale * _pick(affinity, picks)
     served = chosen & real[..., None]
     if config.capacity_factor:
         by_expert = jnp.where(picks, gates[..., None], 0).sum(-2)
@@ -59,9 +58,8 @@ def route(
     else:
         kept = jnp.broadcast_to(real[..., None], experts.shape)
 
-    if config.score == "sigmoid" and config.top_k > 1:
-        affinity = _normalized(affinity)
-    balance = balance_loss(affinity, chosen, real, config)
+    shares = _sigmoid_shares(logs, config.top_k) if config.score == "sigmoid" else affinity
+    balance = balance_loss(shares, chosen, real, config)
     squares = jnp.where(real, jnp.square(jax.nn.logsumexp(logits, axis=-1)), 0)
     z = squares.sum() / jnp.maximum(real.sum(), 1)
     terms = (config.balance_weight, balance), (config.z_weight, z)
@@ -92,8 +90,14 @@ def _pick(values: Array, picks: Array) -> Array:
     return jnp.where(picks, values[..., None, :], 0).sum(-1)
 
 
-def _normalized(x: Array) -> Array:
-    return x / (x.sum(-1, keepdims=True) + _TINY)
+def _sigmoid_shares(logs: Array, top_k: int) -> Array:
+    """The sigmoids over their sum, for the balance loss, from their logarithms.
+
+    For top 1, Megatron takes the sigmoids as they are, so lowering every logit ends its loss.
+    Here that holds only while they sum to at least 1.
+    """
+    total = jax.nn.logsumexp(logs, axis=-1, keepdims=True)
+    return jnp.exp(logs - (jnp.minimum(total, 0) if top_k == 1 else total))
 
 
 def _limit_to_groups(scores: Array, config: RouterConfig) -> Array:

@@ -24,17 +24,18 @@ def route(
     unbiased = bias is None and not config.groups
     if unbiased and config.score != "sigmoid":
         gates, chosen = ops.gating(logits, config.top_k)
-        if config.score == "softmax":
+        if config.score == "softmax" or config.normalize:
             gates = gates / gates.sum(-1, keepdim=True)
     else:
         # Logits order the experts as their sigmoids do, and never saturate into ties.
         values = logits if unbiased else _in_best_groups(ranking(logits, config, bias), config)
         chosen = top_k(values, config.top_k)
-        gates = _scores(logits, config).gather(-1, chosen)
-        if config.score == "softmax":
-            gates = gates.softmax(-1)
-    if config.normalize:
-        gates = gates / (gates.sum(-1, keepdim=True) + 1e-20)
+        if config.score == "softmax" or config.normalize:
+            # From logarithms, since the scores of all the chosen experts may underflow.
+            logs = logits.gather(-1, chosen)
+            gates = (-F.softplus(-logs) if config.score == "sigmoid" else logs).softmax(-1)
+        else:
+            gates = _scores(logits, config).gather(-1, chosen)
     return (gates if config.scale == 1 else gates * config.scale), chosen
 
 
