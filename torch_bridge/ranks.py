@@ -47,6 +47,11 @@ class Ranks:
         dist.all_reduce(total, group=self.group)
         return total.to(x.dtype)
 
+    def meet(self, device: torch.device) -> None:
+        """Wait on the host until every rank is here."""
+        if self.count > 1:
+            self.sum(torch.zeros(1, device=device)).item()
+
     def agree(self, tokens: Tensor) -> Tensor:
         """The first rank's tokens, so that a last-bit difference cannot part the ranks."""
         if self.count > 1:
@@ -63,6 +68,8 @@ def torchrun_group(device: torch.device) -> Iterator["dist.ProcessGroup | None"]
     if os.environ.get("WORLD_SIZE", "1") == "1":
         yield None
         return
+    # HCCL gives the ranks 120 s to connect, and one of them may still be downloading the model.
+    os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "3600")
     dist.init_process_group(_BACKENDS[device.type])
     try:
         yield dist.group.WORLD
