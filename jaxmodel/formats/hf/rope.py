@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from jaxmodel.config import (
@@ -9,6 +10,7 @@ from jaxmodel.config import (
     LinearScaling,
     Llama3Scaling,
     LongRopeScaling,
+    ModelConfig,
     RopeConfig,
     YarnScaling,
 )
@@ -141,6 +143,23 @@ class Rope:
         elif scaling["rope_type"] != "default":
             keys["rope_scaling"] = scaling | shared | {"type": scaling["rope_type"]}
         return keys
+
+
+def rotary_limits(config: ModelConfig, family: str) -> Iterator[str]:
+    """What to tell a user who exports this model's rotary scaling as this family."""
+    length = config.rope_length
+    for scaling in config.length_scalings:
+        if not isinstance(scaling, LongRopeScaling):
+            continue
+        keys = _longrope_keys(scaling, length, _longest(scaling, length, config.max_length))
+        if family == "phi3" and "attention_factor" in keys:
+            yield "this phi3 needs transformers 5: transformers 4 refuses its longrope magnitude"
+        if length and scaling.long_factors != scaling.short_factors:
+            kept = "long" if length > scaling.original_length else "short"
+            yield (
+                f"rope_length = {length} pins longrope's {kept} factors, so the export has them in "
+                "both lists; to keep the two, make it null in a native folder's config.json"
+            )
 
 
 def _window(settings: Settings, original: int) -> int | None:
