@@ -1,6 +1,7 @@
 """The bases of the Flax modules. A module only holds weights, and a call mutates nothing."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
@@ -19,6 +20,7 @@ from jaxmodel.layers.cache import Cache, empty_cache, zero_state
 from jaxmodel.layers.calls import Call, Inputs
 from jaxmodel.layers.context import Context, Result, State, StateSpec
 from jaxmodel.layers.linear import scaled
+from jaxmodel.layers.views import View, holds_views, view
 from jaxmodel.layers.weights import Slot, Source, random_source, require_room
 from jaxmodel.sharding import constrain, mesh_sizes
 from jaxmodel.sharding.axes import RESIDUAL
@@ -96,17 +98,40 @@ class Module(nnx.Module):
             if isinstance(module, Module):
                 yield from ((slot, getattr(module, name)) for name, slot in module._own)
 
+    def _places(self) -> dict[str, tuple[nnx.Variable, int | None]]:
+        """Each weight's variable, and its index there if that is stacked, by its stored name."""
+        return {
+            name: (variable, index if slot.stacked else None)
+            for slot, variable in self._slots()
+            for index, name in enumerate(slot.names)
+        }
+
     def _weights(self) -> dict[str, Callable[[], Array]]:
         """A reader for each weight, by its stored name. It slices a stack only when called."""
 
         def read(variable: nnx.Variable, index: int | None) -> Array:
             return variable.get_value() if index is None else variable.get_value()[index]
 
-        return {
-            name: functools.partial(read, variable, index if slot.stacked else None)
-            for slot, variable in self._slots()
-            for index, name in enumerate(slot.names)
-        }
+        return {name: functools.partial(read, *place) for name, place in self._places().items()}
+
+    def _share(self, owner: "Module") -> None:
+        """Make every weight a view of the one of that name in `owner`."""
+        places = owner._places()
+        for _, module in list(nnx.iter_modules(self)):
+            if isinstance(module, Module):
+                for name, slot in module._own:
+                    setattr(module, name, view(*places[slot.names[0]]))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
+        if old is not value and isinstance(old, View | Module) and holds_views(old):
+            weight = isinstance(old, View)
+            fix = f".{name}[...] = value" if weight else f"nnx.update(layer.{name}, state)"
+            raise InputError(
+                f"replacing {name} in one of model.layers would not reach the model; "
+                f"change it in place, with {fix}"
+            )
+        super().__setattr__(name, value)
 
     def _empty_states(self, batch_size: int, max_length: int) -> Any:
         raise NotImplementedError
@@ -117,6 +142,13 @@ class Module(nnx.Module):
             raise InputError(
                 f"batch_size ({batch_size}) and max_length ({max_length}) must be at least 1"
             )
+        row = sum(
+            branch._repeats * math.prod(spec.shape) * jnp.dtype(spec.dtype).itemsize
+            for _, branch in nnx.iter_modules(self)
+            if isinstance(branch, Branch)
+            for spec in branch._state_specs(max_length).values()
+        )
+        require_room(batch_size * row, self.mesh, f"a cache of {batch_size} x {max_length} tokens")
         states = self._empty_states(batch_size, max_length)
         return empty_cache(states, batch_size, max_length, self.mesh)
 

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.weights import stack_specs
+from jaxmodel.errors import InputError
 from jaxmodel.layers.context import Context, Result
 from jaxmodel.layers.module import HiddenModule
 from jaxmodel.layers.norm import norm
@@ -49,7 +50,7 @@ class Stack(HiddenModule):
 
     @property
     def layers(self) -> Sequence[Layer]:
-        """Single layers, to call and inspect. Each is a copy of its weights."""
+        """Single layers, to call and inspect. A write to one of their weights reaches the stack."""
         return _Layers(self)
 
     def _empty_states(self, batch_size: int, max_length: int) -> list[list[Any]]:
@@ -122,11 +123,14 @@ class _Layers(Sequence[Layer]):
         stack, index = self._stack, range(len(self))[index]
         if isinstance(index, range):
             return [self[i] for i in index]
-        weights = stack._weights()
-        return Layer._from_source(
-            stack.config,
-            lambda slot: weights[slot.names[0]](),
-            stack.mesh,
-            stack.dtype,
-            indices=(index,),
+        layer = Layer._from_source(
+            stack.config, Slot.abstract, stack.mesh, stack.dtype, indices=(index,)
+        )
+        layer._share(stack)
+        return layer
+
+    def __setitem__(self, index: Any, layer: Any) -> None:
+        raise InputError(
+            "a layer cannot be replaced; copy the weights of another into it with "
+            f"nnx.update(model.layers[{index}], nnx.state(other))"
         )

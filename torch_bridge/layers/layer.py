@@ -1,11 +1,11 @@
 """One layer: `h + sum(branch(norm(h)))`."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from jaxmodel.config import LayerConfig, MoEConfig
+from jaxmodel.config import LayerConfig
 from jaxmodel.config.weights import layer_specs
 from jaxmodel.errors import InputError
 from torch_bridge.cache import Cache, State
@@ -49,26 +49,26 @@ class Layer(Weighted):
         self._residual = torch.float32 if model.residual_fp32 else source.dtype
         norms = {name: Norm(self.ops, self._own, name, model.norm) for name in config.norm_names}
         self._norm = norms["norm"]
-        self._branches: list[tuple[str, Norm, Branch]] = []
+        self._norms: dict[str, Norm] = {}
         for name, branch in zip(config.norm_names, config.branches, strict=True):
-            module = _MODULES[branch.kind](source.under(branch.kind), branch)
-            self.add_module(branch.kind, module)
-            self._branches.append((branch.kind, norms[name], module))
+            self.add_module(branch.kind, _MODULES[branch.kind](source.under(branch.kind), branch))
+            self._norms[branch.kind] = norms[name]
+
+    @property
+    def _branches(self) -> dict[str, Branch]:
+        return cast(dict[str, Branch], self._modules)
 
     @property
     def mixes_tokens(self) -> bool:
-        """Whether one token's output can depend on another token."""
-        return any(
-            branch.router.capacity_factor if isinstance(branch, MoEConfig) else branch.kind != "mlp"
-            for branch in self.config.branches
-        )
+        """Whether, on a cache, one token's output can depend on another token."""
+        return any(branch.kind not in ("mlp", "moe") for branch in self.config.branches)
 
     def init_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty cache for this layer alone."""
         return Cache([self], batch_size, max_length, self._own["norm_scale"].device)
 
     def empty_states(self, batch_size: int, max_length: int) -> dict[str, State]:
-        return {kind: b.empty_state(batch_size, max_length) for kind, _, b in self._branches}
+        return {kind: b.empty_state(batch_size, max_length) for kind, b in self._branches.items()}
 
     def forward(self, x: Hidden, **options: Any) -> Hidden:
         """The hidden states of `run`."""
@@ -102,7 +102,8 @@ class Layer(Weighted):
         """
         normed, residual = self._norm.after_adding(update, residual)
         outputs: list[Tensor] = []
-        for kind, norm, branch in self._branches:
+        for kind, norm in self._norms.items():
+            branch = self._branches[kind]
             x = normed if norm is self._norm else norm.after_adding(None, residual)[0]
             x = scaled(x, branch.config.input_scale)
             y = branch(x, call, states[kind] if states else None, aux)

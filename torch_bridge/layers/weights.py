@@ -74,15 +74,18 @@ class Joined:
         self.join()
 
     def join(self) -> None:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             whole = self._concatenated()
-        self._whole = arranged(whole) if self._matrix else whole
-        for part, view in zip(self._parts, self._whole.split(self.widths, -1), strict=True):
-            part.data = view.view(part.shape)
+            self._whole = arranged(whole) if self._matrix else whole
+            for part, view in zip(self._parts, self._whole.split(self.widths, -1), strict=True):
+                part.data = view.view(part.shape)
+        self._addresses = list(map(Tensor.data_ptr, self._parts))
 
     def __call__(self) -> Tensor:
         if torch.is_grad_enabled() and any(part.requires_grad for part in self._parts):
             return self._concatenated()
+        if self._addresses != list(map(Tensor.data_ptr, self._parts)):
+            self.join()  # `weight.data = ...` gave a part memory of its own.
         return self._whole
 
     def _concatenated(self) -> Tensor:

@@ -1,0 +1,58 @@
+"""One layer's part of a stacked weight, as a variable that reads and writes the stack."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxmodel.layers.weights import Buffer
+
+_VALUE = vars(nnx.Variable)["_raw_value"]  # Every way to read or write a variable ends here.
+
+
+class View(nnx.Variable):
+    """A variable that stands for `whole[index]`. A copy, such as `jit` makes, is a plain one."""
+
+    __slots__ = ("_place",)
+
+    def _stands_for(self) -> tuple[nnx.Variable, Any] | None:
+        try:
+            return object.__getattribute__(self, "_place")
+        except AttributeError:  # Flax makes copies without calling a constructor.
+            return None
+
+    @property
+    def _raw_value(self) -> Any:
+        if place := self._stands_for():
+            whole, index = place
+            return whole[index]
+        return _VALUE.__get__(self)
+
+    @_raw_value.setter
+    def _raw_value(self, value: Any) -> None:
+        if place := self._stands_for():
+            whole, index = place
+            stack = jnp.asarray(whole[...])
+            whole.set_value(stack.at[index].set(jnp.asarray(value, stack.dtype)))
+        else:
+            _VALUE.__set__(self, value)
+
+
+class ParamView(View, nnx.Param):
+    pass
+
+
+class BufferView(View, Buffer):
+    pass
+
+
+def view(whole: nnx.Variable, index: int | None) -> View:
+    """One entry of a stacked variable or, with no index, all of it."""
+    part = (ParamView if isinstance(whole, nnx.Param) else BufferView)(None)
+    part._place = (whole, ... if index is None else index)
+    return part
+
+
+def holds_views(value: object) -> bool:
+    """Whether this variable, or one in this module, stands for part of another."""
+    return any(isinstance(node, View) and node._stands_for() for _, node in nnx.iter_graph(value))
