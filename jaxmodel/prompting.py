@@ -6,7 +6,7 @@ No framework loads here, and a bad option or prompt file is refused while parsin
 import argparse
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxmodel import console
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.sampling import Sampling
 from jaxmodel.errors import InputError, notice
+from jaxmodel.formats import generation
 from jaxmodel.prompts import checked_text, read_prompts
 from jaxmodel.streaming import Meter, Reply, show
 
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 Generate = Callable[..., Any]
 """A model's `generate`, taking NumPy arrays and returning what `np.asarray` reads."""
+
+_STORABLE = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
+_PADDED_TOKENS = 2**20  # A batch ends early, so that one huge prompt pads no others to its length.
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,22 +91,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print a JSON object on a line for each prompt")
 
-    group = parser.add_argument_group("sampling")
+    group = parser.add_argument_group(
+        "sampling", "Where the model's generation_config.json has a value, that is the default."
+    )
     for name, kind, metavar, text in (
         ("max_new_tokens", int, "N", "the most tokens to add"),
         ("temperature", float, "T", "0 takes the likeliest token; higher is more random"),
-        ("top_k", int, "K", "draw among the K likeliest tokens"),
+        ("top_k", int, "K", "draw among the K likeliest tokens; 0 for all"),
         ("top_p", float, "P", "draw among the likeliest tokens that sum to probability P"),
+        ("repetition_penalty", float, "R", "above 1, makes tokens that are there less likely"),
         ("seed", int, "N", "the seed of the draws"),
         ("prefill_chunk", int, "N", "read the prompt N tokens at a time, which bounds memory"),
     ):
         default = getattr(Sampling, name)
+        shown = "%(default)s" if name not in _STORABLE else "off" if default is None else default
         group.add_argument(
             f"--{name.replace('_', '-')}",
             type=_argument(_sampling_value(name, kind)),
-            default=default,
+            default=argparse.SUPPRESS if name in _STORABLE else default,
             metavar=metavar,
-            help=f"{text} (default: {'off' if default is None else '%(default)s'})",
+            help=f"{text} (default: {shown})",
         )
     group.add_argument(
         "--stop-token",
@@ -137,7 +145,8 @@ class Request:
 
     def __init__(self, args: argparse.Namespace, config: ModelConfig, assets: "Assets") -> None:
         check_rope_length(args.rope_length, config)
-        if args.seed and not args.temperature:
+        self._sampling = _sampling(args, assets)
+        if args.seed and not self._sampling.temperature:
             notice("--seed has no effect at temperature 0; set --temperature")
         self._args = args
         self._tokenizer = tokenizer = open_tokenizer(args, assets)
@@ -147,18 +156,32 @@ class Request:
         if not args.ignore_eos:
             stops += [token for token in tokenizer.stop_ids if token < config.vocab_size]
         self._stops = tuple(stops)
+        self._config = config
         for number, row in enumerate(self._rows, 1):
             try:
-                Sampling(max_new_tokens=1).steps(config, np.array([row]))
+                Sampling(max_new_tokens=1).steps(config, row[None])
             except InputError as error:
                 raise InputError(f"prompt {number}: {error}") from None
 
     def run(self, generate: Generate) -> None:
         """Print the results batch by batch. A single prompt streams."""
         meter = Meter()
-        for first in range(0, len(self._rows), self._args.batch_size):
-            self._run_batch(generate, slice(first, first + self._args.batch_size), meter)
+        for batch in self._batches():
+            self._run_batch(generate, batch, meter)
         console.say(meter.summary(sum(map(len, self._rows))))
+
+    def _batches(self) -> Iterator[slice]:
+        """Runs of prompts. One that is near the model's limit would end the others' texts early."""
+        lengths = np.array([len(row) for row in self._rows])
+        steps = self._sampling.final_lengths(self._config, lengths) - lengths
+        first, width = 0, lengths[0]
+        for index in range(1, len(lengths)):
+            count, width = index - first + 1, max(width, lengths[index])
+            full = count > self._args.batch_size or count * width > _PADDED_TOKENS
+            if full or steps[index] != steps[first]:
+                yield slice(first, index)
+                first, width = index, lengths[index]
+        yield slice(first, len(lengths))
 
     def _run_batch(self, generate: Generate, batch: slice, meter: Meter) -> None:
         args, rows, prompts = self._args, self._rows[batch], self._args.prompts[batch]
@@ -173,10 +196,10 @@ class Request:
             if streaming:
                 show(pieces[0])
 
-        width = max(map(len, rows))
-        tokens = np.array([[0] * (width - len(row)) + row for row in rows], np.int32)
-        mask = np.arange(width) >= np.array([[width - len(row)] for row in rows])
-        names = ("max_new_tokens", "temperature", "top_k", "top_p", "prefill_chunk")
+        shape = (len(rows), max(map(len, rows)))
+        tokens, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
+        for index, row in enumerate(rows):
+            tokens[index, -len(row) :], mask[index, -len(row) :] = row, True
         if streaming and not self._chat:
             show(prompts[0])
         meter.start()
@@ -186,7 +209,8 @@ class Request:
             seed=(args.seed + batch.start) % 2**32,  # Batches must not share their draws.
             stop_tokens=self._stops,
             on_token=on_token,
-            **{name: getattr(args, name) for name in names},
+            prefill_chunk=args.prefill_chunk,
+            **{name: getattr(self._sampling, name) for name in _STORABLE},
         )
         for prompt, reply in zip(prompts, replies, strict=True):
             rest = reply.flush()
@@ -199,12 +223,21 @@ class Request:
                 show(f"{'' if self._chat else prompt}{reply.text}\n\n")
 
 
-def _encode(tokenizer: "Tokenizer", prompt: str, chat: bool, system: str | None) -> list[int]:
+def _sampling(args: argparse.Namespace, assets: "Assets") -> Sampling:
+    """The flags, over the model's own settings."""
+    given = {name: getattr(args, name) for name in _STORABLE if name in args}
+    if stored := generation.stored_sampling(assets, given):
+        shown = ", ".join(f"{name} {value}" for name, value in stored.items())
+        console.say(f"from {generation.FILE}: {shown}")
+    return Sampling(**stored, **given)
+
+
+def _encode(tokenizer: "Tokenizer", prompt: str, chat: bool, system: str | None) -> np.ndarray:
     if not chat:
-        return tokenizer.encode(prompt)
+        return tokenizer.encode_arrays([prompt])[0]
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": prompt})
-    return tokenizer.encode(tokenizer.render_chat(messages, generation_prompt=True), special=False)
+    return np.array(tokenizer.encode_chat(messages), np.int32)
 
 
 def _stop_token(tokenizer: "Tokenizer", word: str, vocab_size: int) -> int:
@@ -223,7 +256,7 @@ def _sampling_value(name: str, kind: type) -> Callable[[str], Any]:
             value = kind(text)
         except ValueError:
             value = text
-        return getattr(Sampling.from_dict({name: value}), name)
+        return generation.checked_setting(name, value)
 
     return parse
 

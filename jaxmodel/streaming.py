@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STREAM_CONTEXT = 8  # Tokens. A tokenizer decodes a word's leading space only after another word.
 
@@ -13,13 +15,16 @@ class Reply:
     """One row's new tokens, turned into text as they come."""
 
     def __init__(
-        self, decode: Callable[[list[int]], str], before: list[int], stops: Sequence[int]
+        self,
+        decode: Callable[[list[int]], str],
+        before: Sequence[int] | np.ndarray,
+        stops: Sequence[int],
     ) -> None:
         self.tokens: list[int] = []
         self.text = ""
         self.stopped = False
         self._decode, self._stops = decode, stops
-        self._shown, self._held = before[-_STREAM_CONTEXT:], list[int]()
+        self._shown, self._held = list(before[-_STREAM_CONTEXT:]), list[int]()
 
     def add(self, token: int) -> str:
         """The text that this token completes. Half a character waits for its other half."""

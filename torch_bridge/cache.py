@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jaxmodel.errors import InputError
+from jaxmodel.memory import host_memory, require_memory
 from torch_bridge.device import memory_errors
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 State = dict[str, Tensor]
 """One branch's part of a cache. Every tensor has the batch as its first axis."""
+
+_SMALLER = "ask for fewer tokens or rows"
 
 
 class Cache:
@@ -36,7 +39,11 @@ class Cache:
                 f"batch_size ({batch_size}) and max_length ({max_length}) must be at least 1"
             )
         what = f"a cache of {batch_size} x {max_length} tokens"
-        with memory_errors(device, what, "ask for fewer tokens or rows"):
+        if device.type == "cpu":  # There, running out ends the process with no error.
+            one, two = (_row_bytes(layers, length) for length in (1, 2))
+            needed = batch_size * (one + (two - one) * (max_length - 1))
+            require_memory(needed, host_memory(), f"cpu has no memory for {what}, which", _SMALLER)
+        with memory_errors(device, what, _SMALLER):
             self.states = [layer.empty_states(batch_size, max_length) for layer in layers]
         self._layout = [(layer.config, layer.dtype) for layer in layers]
         self.max_length = max_length
@@ -63,3 +70,9 @@ class Cache:
                 "make it with a larger max_length"
             )
         return lengths
+
+
+def _row_bytes(layers: Sequence["Layer"], max_length: int) -> int:
+    """The size of one row's states. It is linear in `max_length`, so two short rows tell it."""
+    states = (state for layer in layers for state in layer.empty_states(1, max_length).values())
+    return sum(tensor.nbytes for state in states for tensor in state.values())

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from jaxmodel.config.sampling import Sampling
-from jaxmodel.errors import notice
+from jaxmodel.config.sampling import Sampling, not_finite
 from torch_bridge.cache import Cache
 from torch_bridge.tensors import to_array, to_tensor
 
@@ -31,52 +30,70 @@ def generate(
     prompts = to_array(tokens)
     real = None if mask is None else to_array(to_tensor(mask)).astype(bool)
     steps = sampling.steps(model.config, prompts, real)
+    if not steps:
+        return tokens.long().clone()
     new = []
     with torch.inference_mode():
-        for step, logits in itertools.islice(_decode(model, prompts, real, sampling, steps), steps):
+        for step, finite in itertools.islice(_decode(model, prompts, real, sampling, steps), steps):
             new.append(step.unsqueeze(1))
-            last = logits
+            if (on_token or len(new) == steps or sampling.stop_tokens) and not finite:
+                raise not_finite(str(model.dtype).removeprefix("torch."))
             if on_token:
                 on_token(to_array(step))
-    if not new:
-        return tokens.long().clone()
-    # A NaN stays in the cache, so the last step shows it, when the host waits for it anyway.
-    if tokens.is_cpu and not last.isfinite().all():
-        fix = "try bfloat16 or float32" if model.dtype == torch.float16 else "check the weights"
-        notice(f"the logits are not finite, so the tokens mean nothing; {fix}")
     return torch.cat([tokens.long(), torch.cat(new, 1).to(tokens.device)], 1)
 
 
 def _decode(
     model: "Model", prompts: np.ndarray, real: np.ndarray | None, sampling: Sampling, steps: int
-) -> Iterator[tuple[Int[Tensor, " batch"], Float[Tensor, "batch vocab"]]]:
-    """Each step's tokens and logits, until every row has stopped."""
+) -> Iterator[tuple[Int[Tensor, " batch"], Bool[Tensor, ""]]]:
+    """Each step's tokens, and whether all logits were finite so far, until every row stops."""
+    lengths = np.full(len(prompts), prompts.shape[1]) if real is None else real.sum(1)
+    held = sampling.seen_tokens(model.config, prompts, real)
+    seen = None if held is None else to_tensor(held).to(model.device)
     if real is not None:
-        # With the padding in front, every row's last token falls in the last piece.
-        order = np.argsort(real, axis=1, kind="stable")[:, -real.sum(1).max() :]
-        prompts, real = (np.take_along_axis(x, order, 1) for x in (prompts * real, real))
+        prompts, real = _right_aligned(prompts, real, lengths)
     cache = model.init_cache(len(prompts), prompts.shape[1] + steps - 1)
     if model.config.rope_seq_len is None:
-        lengths = np.full(len(prompts), prompts.shape[1]) if real is None else real.sum(1)
-        lengths = sampling.final_lengths(model.config, lengths)
-        cache.rope_lengths = to_tensor(lengths).to(model.device)
+        final = sampling.final_lengths(model.config, lengths)
+        cache.rope_lengths = to_tensor(final).to(model.device)
     hidden = _prefill(model, prompts, real, cache, sampling.prefill_chunk)
     stops = to_tensor(np.array(sampling.stop_tokens, np.int64)).to(model.device)
     draws = _draws(sampling.seed, len(prompts), model.device)
     token = stopped = None
+    finite = torch.ones((), dtype=torch.bool, device=model.device)
     while True:
         logits = model.project(hidden)
+        sound = logits.sum(-1).isfinite()
+        if seen is not None:
+            penalty = sampling.repetition_penalty
+            penalized = torch.where(logits < 0, logits * penalty, logits / penalty)
+            logits = torch.where(seen, penalized, logits)
         picked = (
             sample(logits, sampling, next(draws)) if sampling.temperature else logits.argmax(-1)
         )
-        picked = model._ranks.agree(picked)
+        # -1 tells every rank that the logits were not finite.
+        picked = model._ranks.agree(torch.where(sound, picked, -1))
         token = picked if token is None or stopped is None else torch.where(stopped, token, picked)
-        yield token, logits
+        finite = finite & (token >= 0).all()
+        token = token.clamp(min=0)
+        yield token, finite
         if sampling.stop_tokens:
             stopped = (token.unsqueeze(1) == stops).any(1)
             if stopped.all():
                 return
+        if seen is not None:
+            seen |= token.unsqueeze(1) == torch.arange(seen.shape[1], device=seen.device)
         hidden = model._read(token.unsqueeze(1), None, cache)
+
+
+def _right_aligned(
+    prompts: np.ndarray, real: np.ndarray, lengths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens and mask with all padding in front, so that every row ends in the last piece."""
+    mask = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
+    aligned = np.zeros(mask.shape, prompts.dtype)
+    aligned[mask] = prompts[real]
+    return aligned, mask
 
 
 def _prefill(
@@ -105,8 +122,7 @@ def sample(
     if sampling.top_k or sampling.top_p:
         logits, ids = logits.topk(min(sampling.top_k or vocab, vocab))
     # Shifted first, so that a tiny temperature cannot make the best logit infinite.
-    temperature = min(max(sampling.temperature, 1e-30), 1e30)
-    shares = ((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1)
+    shares = ((logits - logits.amax(-1, keepdim=True)) / sampling.float32_temperature).softmax(-1)
     totals = shares.cumsum(-1)
     whole = totals[:, -1:]
     if sampling.top_p and sampling.top_p < 1:

@@ -1,7 +1,7 @@
 """The language model: embedding, layers and head."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -61,14 +61,9 @@ class Model(Weighted):
         specs = weight_specs(config)
         super().__init__(source, {name: spec for name, spec in specs.items() if "." not in name})
         self.config, self.assets, self._ranks = config, source.stored.assets, source.ranks
-        self._layers = [
+        self.layers = nn.ModuleList(
             Layer(source.under(f"layers.{index}"), layer)
             for index, layer in enumerate(config.stack)
-        ]
-        self.layers = nn.ModuleList(self._layers)
-        # The layers after this one treat each token alone, so a prefill skips all but the last.
-        self._last_mixing = max(
-            (index for index, layer in enumerate(self._layers) if layer.mixes_tokens), default=0
         )
         final = config.output_norm
         self._final_norm = final and Norm(self.ops, self._own, "final_norm", final)
@@ -93,8 +88,13 @@ class Model(Weighted):
         source = Source(stored, usable_device(device), kind, ops, ranks)
         if source.device.type == "cpu":  # There, running out ends the process with no error.
             require_memory(source.total_bytes(), host_memory(), "the weights", _SMALLER)
+        # HCCL connects at the first collective of each kind, and soon gives up on a late rank. So
+        # the ranks connect before they load, and wait for the slowest over that connection.
+        ranks.meet(source.device)
         with memory_errors(source.device, "the weights", _SMALLER):
-            return cls(source)
+            model = cls(source)
+        ranks.meet(source.device)
+        return model
 
     def to_stored(self) -> StoredModel:
         """The weights as every format takes them, in the types that they have here."""
@@ -106,6 +106,10 @@ class Model(Weighted):
     def weights(self) -> dict[str, nn.Parameter]:
         """Every parameter by its name in a model folder. Changing one changes the model."""
         return dict(self.named_parameters())
+
+    @property
+    def _layers(self) -> list[Layer]:
+        return cast(list[Layer], list(self.layers))
 
     @property
     def _head(self) -> nn.Parameter:
@@ -168,12 +172,16 @@ class Model(Weighted):
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float = 1.0,
         seed: int = 0,
         stop_tokens: Sequence[int] = (),
         prefill_chunk: int = PREFILL_CHUNK,
         on_token: Callable[[np.ndarray], None] | None = None,
     ) -> Int[Tensor, "batch total"]:
         """The prompts followed by new tokens: greedy, or sampled if `temperature` is above 0.
+
+        A `repetition_penalty` above 1 lowers the logits of the tokens that a row already holds.
+        Logits that are not finite, as from an overflow in float16, raise `InputError`.
 
         A row that has produced one of `stop_tokens` repeats it, and generation ends when all rows
         have. Prompts are read `prefill_chunk` tokens at a time, which bounds the memory.
@@ -185,6 +193,7 @@ class Model(Weighted):
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            repetition_penalty=repetition_penalty,
             seed=seed,
             stop_tokens=tuple(stop_tokens),
             prefill_chunk=prefill_chunk,
@@ -212,8 +221,10 @@ class Model(Weighted):
             aux["embedding"] = residual
         if self.config.residual_fp32:
             residual = residual.float()
-        update = None
-        for index, layer in enumerate(self._layers):
+        update, layers, cut = None, self._layers, None
+        if last and call.seq > 1:  # The layers after `cut` treat each token alone.
+            cut = max((i for i, layer in enumerate(layers) if layer.mixes_tokens), default=0)
+        for index, layer in enumerate(layers):
             found: Aux = {}
             states = cache.states[index] if cache else None
             residual, update = layer.advance(residual, update, call, states, found)
@@ -221,7 +232,7 @@ class Model(Weighted):
                 aux |= {f"layers.{index}.{name}": value for name, value in found.items()}
             if call.taps:
                 aux[f"layers.{index}"] = residual + update
-            if last and index == self._last_mixing and call.seq > 1:
+            if index == cut:
                 residual, update = call.last(residual), call.last(update)
         assert update is not None  # There is at least one layer.
         if not self._final_norm:

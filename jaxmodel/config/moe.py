@@ -24,6 +24,7 @@ class RouterConfig(Config):
             `exp(sinkhorn_sharpness * logits)`. The two losses are weighted by `balance_weight`.
         jitter: In training, the router's input is multiplied by U(1 - jitter, 1 + jitter).
         capacity_factor: If set, an expert drops what exceeds this multiple of the even share.
+            Inference on a cache, and so generation, drops nothing.
         micro_batch: Balance loss, capacity and Sinkhorn see this many consecutive sequences at
             a time, on any mesh. It is Megatron's `--micro-batch-size`.
     """

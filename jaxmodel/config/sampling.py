@@ -8,20 +8,23 @@ from jaxtyping import Bool, Int
 
 from jaxmodel.config._base import Config, Count, Length, NonNegative, Range, require
 from jaxmodel.config.model import ModelConfig
-from jaxmodel.errors import notice
+from jaxmodel.errors import InputError, notice
 
 Share = Annotated[float, Range(math.ulp(0), 1, "above 0 and at most 1")]
+Penalty = Annotated[float, Range(1e-6, 1e6, "from 1e-6 to 1e6")]
 Seed = Annotated[int, Range(0, 2**32 - 1, "from 0 to 4294967295")]
 Steps = Annotated[int, Range(0, 2**31 - 1, "from 0 to 2147483647")]
 
 
 class Sampling(Config):
-    """How to continue a prompt. Temperature applies first, then `top_k`, then `top_p`.
+    """How to continue a prompt. The penalty applies first, then temperature, `top_k` and `top_p`.
 
     Attributes:
         temperature: 0 takes the likeliest token.
         top_k: Draw among this many likeliest tokens.
         top_p: Draw among the fewest likeliest tokens whose probabilities reach this sum.
+        repetition_penalty: For each token that a row already holds, a positive logit is divided
+            by this and a negative one multiplied (arXiv 1909.05858).
         stop_tokens: A row that produces one of these ids is finished, and repeats it.
         prefill_chunk: The prompt is read this many tokens at a time, which bounds memory.
     """
@@ -30,9 +33,29 @@ class Sampling(Config):
     temperature: NonNegative = 0.0
     top_k: Length | None = None
     top_p: Share | None = None
+    repetition_penalty: Penalty = 1.0
     seed: Seed = 0
     stop_tokens: tuple[Count, ...] = ()
     prefill_chunk: Length = 512
+
+    @property
+    def float32_temperature(self) -> float:
+        """The temperature within what float32 can divide by, which changes no draw."""
+        return min(max(self.temperature, 1e-30), 1e30)
+
+    def seen_tokens(
+        self,
+        config: ModelConfig,
+        tokens: Int[np.ndarray, "batch seq"],
+        mask: Bool[np.ndarray, "batch seq"] | None = None,
+    ) -> Bool[np.ndarray, "batch vocab"] | None:
+        """The tokens that each prompt holds, or None if there is no penalty to apply to them."""
+        if self.repetition_penalty == 1:
+            return None
+        seen = np.zeros((len(tokens), config.vocab_size), bool)
+        for index, row in enumerate(tokens):
+            seen[index, row if mask is None else row[mask[index]]] = True
+        return seen
 
     def steps(
         self,
@@ -68,6 +91,16 @@ class Sampling(Config):
         return wanted.clip(max=config.max_length or 2**31 - 1).astype(np.int32)
 
 
+def not_finite(dtype: str) -> InputError:
+    """The error for logits that are infinite or NaN, in a model that computes in this type."""
+    if dtype == "float16":
+        return InputError(
+            "the logits are not finite, as when a model overflows float16; "
+            "use the dtype bfloat16 or float32"
+        )
+    return InputError("the logits are not finite; check the weights for NaN or huge values")
+
+
 def _check_prompts(config: ModelConfig, tokens: np.ndarray, mask: np.ndarray | None) -> int:
     """The length of the longest prompt."""
     require(tokens.ndim == 2, f"tokens must have the shape (batch, seq), not {tokens.shape}")
@@ -80,7 +113,8 @@ def _check_prompts(config: ModelConfig, tokens: np.ndarray, mask: np.ndarray | N
     )
     lengths = real.sum(1)
     require(lengths.all(), f"the prompt in row {lengths.argmin()} is empty: its mask is all false")
-    for token in (tokens[real].min(), tokens[real].max()):
+    used = tokens if mask is None else tokens[real]
+    for token in (used.min(), used.max()):
         require(
             0 <= token < config.vocab_size,
             f"the token {token} is outside the model's vocabulary of {config.vocab_size}; "

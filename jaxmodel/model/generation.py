@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxmodel.config.sampling import Sampling
+from jaxmodel.config.sampling import Sampling, not_finite
 from jaxmodel.layers.cache import Cache
 from jaxmodel.sharding import constrain
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Lengths are rounded up to a few sizes, so that a new prompt seldom needs a new program.
 _SMALLEST_PIECE, _SMALLEST_CACHE = 32, 128
 _STEPS_PER_CALL = 256
+_NOT_FINITE = -1  # Stands for a token where the logits are infinite or NaN.
 
 
 class _Draw(NamedTuple):
@@ -29,6 +30,15 @@ class _Draw(NamedTuple):
     top_k: int | None
     top_p: float | None
     stop_tokens: tuple[int, ...]
+
+
+class _Values(NamedTuple):
+    """The options that need no new program. `seen` marks the tokens that get the penalty."""
+
+    seed: Any
+    temperature: Any
+    penalty: Any
+    seen: Bool[Any, "batch vocab"] | None
 
 
 def generate(
@@ -44,7 +54,12 @@ def generate(
     if steps == 0:
         return jax.device_put(prompts)
     draw = _Draw(not sampling.temperature, sampling.top_k, sampling.top_p, sampling.stop_tokens)
-    noise = (np.uint32(sampling.seed), np.float32(sampling.temperature))
+    values = _Values(
+        np.uint32(sampling.seed),
+        np.float32(sampling.float32_temperature),
+        np.float32(sampling.repetition_penalty),
+        sampling.seen_tokens(model.config, prompts, real),
+    )
     room = _rounded(int(real.sum(1).max()) + steps, _SMALLEST_CACHE)
     cache, last = model.init_cache(len(prompts), room), np.zeros(len(prompts), np.int32)
     if model.config.rope_seq_len is None:
@@ -55,19 +70,23 @@ def generate(
         piece = [x[:, start : start + sampling.prefill_chunk] for x in (prompts, real)]
         width = piece[0].shape[1]
         extra = min(_rounded(width, _SMALLEST_PIECE), sampling.prefill_chunk) - width
-        ids, seen = (np.pad(x, ((0, 0), (0, extra))) for x in piece)
-        cache, last = _prefill(model, cache, last, ids.astype(np.int32), seen, noise, draw)
+        ids, known = (np.pad(x, ((0, 0), (0, extra))) for x in piece)
+        cache, last = _prefill(model, cache, last, ids.astype(np.int32), known, values, draw)
         last = np.asarray(last)
 
     new, done = [last[:, None]], 1
     while True:
         last = new[-1][:, -1]
+        if (last == _NOT_FINITE).any():
+            raise not_finite(model.dtype.name)
         if on_token:
             on_token(last)
         if done == steps or np.isin(last, draw.stop_tokens).all():
             return jax.device_put(np.concatenate([prompts, *new], axis=1))
+        if values.seen is not None:
+            np.put_along_axis(values.seen, new[-1], True, axis=1)
         wanted = 1 if on_token else min(steps - done, _STEPS_PER_CALL)
-        cache, block, count = _decode(model, cache, last, done, wanted, noise, draw)
+        cache, block, count = _decode(model, cache, last, done, wanted, values, draw)
         new.append(np.asarray(block)[:, : int(count)])
         done += int(count)
 
@@ -79,44 +98,61 @@ def _rounded(length: int, smallest: int) -> int:
 
 @functools.partial(jax.jit, static_argnames="draw", donate_argnames="cache")
 def _prefill(
-    model: "Model", cache: Cache, last: Array, tokens: Array, mask: Array, noise: Any, draw: _Draw
+    model: "Model",
+    cache: Cache,
+    last: Array,
+    tokens: Array,
+    mask: Array,
+    values: _Values,
+    draw: _Draw,
 ) -> tuple[Any, Array]:
     out = model(tokens, mask=mask, cache=cache, logits="last")
     # A row whose prompt ended in an earlier piece keeps the token that it drew there.
-    chosen = jnp.where(mask.any(1), _choose(out.logits, noise, 0, draw), last)
+    chosen = jnp.where(mask.any(1), _choose(out.logits, values, 0, draw), last)
     return out.cache, constrain(chosen, model.mesh, (None,))
 
 
 @functools.partial(jax.jit, static_argnames="draw", donate_argnames="cache")
 def _decode(
-    model: "Model", cache: Cache, last: Array, done: int, wanted: int, noise: Any, draw: _Draw
+    model: "Model", cache: Cache, last: Array, done: int, wanted: int, values: _Values, draw: _Draw
 ) -> tuple[Cache, Array, Array]:
     def stopped(tokens: Array) -> Array:
         return jnp.isin(tokens, jnp.array(draw.stop_tokens, jnp.int32))
 
     def unfinished(state: tuple) -> Array:
-        _, last, _, count = state
-        return (count < wanted) & ~stopped(last).all()
+        _, last, _, _, count = state
+        return (count < wanted) & ~stopped(last).all() & (last != _NOT_FINITE).all()
 
     def step(state: tuple) -> tuple:
-        cache, last, block, count = state
+        cache, last, seen, block, count = state
         out = model(last[:, None], cache=cache)
-        last = jnp.where(stopped(last), last, _choose(out.logits, noise, done + count, draw))
-        return out.cache, last, block.at[:, count].set(last), count + 1
+        chosen = _choose(out.logits, values._replace(seen=seen), done + count, draw)
+        last = jnp.where(stopped(last), last, chosen)
+        if seen is not None:
+            seen |= last[:, None] == jnp.arange(seen.shape[1])
+        return out.cache, last, seen, block.at[:, count].set(last), count + 1
 
     block = jnp.zeros((len(last), _STEPS_PER_CALL), jnp.int32)
-    cache, _, block, count = jax.lax.while_loop(
-        unfinished, step, (cache, last, block, jnp.int32(0))
+    cache, _, _, block, count = jax.lax.while_loop(
+        unfinished, step, (cache, last, values.seen, block, jnp.int32(0))
     )
     return cache, constrain(block, model.mesh, (None, None)), count
 
 
-def _choose(logits: Any, noise: Any, step: Any, draw: _Draw) -> Int[Array, " batch"]:
+def _choose(logits: Any, values: _Values, step: Any, draw: _Draw) -> Int[Array, " batch"]:
+    logits = logits[:, 0]
+    finite = jnp.isfinite(logits).all(-1)
+    if values.seen is not None:
+        penalized = jnp.where(logits < 0, logits * values.penalty, logits / values.penalty)
+        logits = jnp.where(values.seen, penalized, logits)
     if draw.greedy:
-        return logits[:, 0].argmax(-1).astype(jnp.int32)
-    seed, temperature = noise
-    key = jax.random.fold_in(jax.random.key(seed), step)
-    return sample(logits[:, 0] / temperature, key, draw.top_k, draw.top_p)
+        chosen = logits.argmax(-1).astype(jnp.int32)
+    else:
+        # Shifted first, so that a tiny temperature cannot make the best logit infinite.
+        logits = (logits - logits.max(-1, keepdims=True)) / values.temperature
+        key = jax.random.fold_in(jax.random.key(values.seed), step)
+        chosen = sample(logits, key, draw.top_k, draw.top_p)
+    return jnp.where(finite, chosen, _NOT_FINITE)
 
 
 def sample(

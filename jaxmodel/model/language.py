@@ -116,12 +116,16 @@ class Model(Module):
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float = 1.0,
         seed: int = 0,
         stop_tokens: Sequence[int] = (),
         prefill_chunk: int = 512,
         on_token: Callable[[np.ndarray], None] | None = None,
     ) -> Int[Array, "batch total"]:
         """The prompts followed by new tokens: greedy, or sampled if `temperature` is above 0.
+
+        A `repetition_penalty` above 1 lowers the logits of the tokens that a row already holds.
+        Logits that are not finite, as from an overflow in float16, raise `InputError`.
 
         A row that has produced one of `stop_tokens` repeats it, and generation ends when all rows
         have. Prompts are read `prefill_chunk` tokens at a time, which bounds the memory.
@@ -132,6 +136,7 @@ class Model(Module):
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            repetition_penalty=repetition_penalty,
             seed=seed,
             stop_tokens=tuple(stop_tokens),
             prefill_chunk=prefill_chunk,

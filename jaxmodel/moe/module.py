@@ -21,7 +21,10 @@ def mixture(
     weights: Weights, x: Float[Array, "batch seq hidden"], config: MoEConfig, context: Context
 ) -> tuple[Float[Array, "batch seq hidden"], dict[str, Array]]:
     """The gated sum of each token's experts plus the shared MLP, and the router's statistics."""
-    mesh, jitter = context.mesh, config.router.jitter
+    mesh, router, jitter = context.mesh, config.router, config.router.jitter
+    if router.capacity_factor and context.past and not context.train:
+        # What a capacity drops would depend on the other rows, and on how a text is cut into calls.
+        router = router.replace(capacity_factor=None)
     with jax.named_scope("router"):
         seen = x.astype(jnp.float32)
         if context.train and jitter:
@@ -29,7 +32,7 @@ def mixture(
             seen *= jax.random.uniform(key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)
         routing = route(
             constrain(linear(weights, "router", seen), mesh, RESIDUAL),
-            config.router,
+            router,
             expert_bias=weights.get("expert_bias"),
             mask=context.mask,
             train=context.train,

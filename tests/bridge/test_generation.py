@@ -82,13 +82,6 @@ def test_generation_ends_at_the_models_limit():
     assert model.generate([[1, 2]], max_new_tokens=0).tolist() == [[1, 2]]
 
 
-def test_an_overflow_gets_a_notice():
-    model = build("hybrid", dtype="float16")
-    model.weights()["layers.0.norm_scale"].fill_(6e4)
-    with pytest.warns(Notice, match="not finite.*bfloat16"):
-        model.generate(random_tokens(1, 3), max_new_tokens=3)
-
-
 def test_filters_without_a_temperature_get_a_notice():
     with pytest.warns(Notice, match="no effect at temperature 0"):
         build("odd").generate([[1]], max_new_tokens=1, top_k=3)

@@ -52,11 +52,13 @@ def check_properties(config, boundary, cuts):
     rechunked = rechunked.with_branches(Mamba1Config, chunk_size=7)
     if rechunked != config:
         assert_close(build(rechunked)(TOKENS, segment_ids=packed).logits, want, what="chunk size")
-    if any(moe.router.capacity_factor for moe in config.branches(MoEConfig)):
-        return  # A capacity depends on the other tokens of a call.
 
-    if config.rope_seq_len is None:  # A cache turns every document as one of its own capacity.
-        want = build(config.replace(rope_length=LENGTH))(TOKENS, segment_ids=packed).logits
+    # A cache drops no token, and turns every document as one of its own capacity.
+    cached = config.replace(rope_length=LENGTH) if config.rope_seq_len is None else config
+    for moe in config.branches(MoEConfig):
+        cached = cached.with_branches(MoEConfig, router=moe.router.replace(capacity_factor=None))
+    if cached.stack != config.stack or cached.rope_length != config.rope_length:
+        want = build(cached)(TOKENS, segment_ids=packed).logits
 
     cuts = np.array([[0] * 3, *np.sort(cuts, axis=0), [LENGTH] * 3])
     for name, call, owner in (("JAX", in_jax, model), ("PyTorch", in_torch, twin)):

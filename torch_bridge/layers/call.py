@@ -45,7 +45,7 @@ class Call:
         self.batch, self.seq = shape[:2]
         if self.batch == 0 or self.seq == 0:
             raise InputError(f"the input is empty, with {self.batch} rows of {self.seq} tokens")
-        self.device, self.taps = device, taps
+        self.device, self.cache, self.taps = device, cache, taps
         self.shared: dict[object, Any] = {}
         self.lengths: Tensor | None = None
         self.segment_ids: Tensor | None = None
@@ -55,7 +55,6 @@ class Call:
         self._order: Tensor | None = None
         self._starts: Tensor | None = None
         self._past: Tensor | None = None
-        self._cache = cache
 
         mask = self._checked("mask", mask)
         segment_ids = self._checked("segment_ids", segment_ids)
@@ -160,7 +159,7 @@ class Call:
 
         On a cache that is how long it may grow, since the keys there cannot be turned again.
         """
-        if (cache := self._cache) is not None:
+        if (cache := self.cache) is not None:
             return cache.max_length if cache.rope_lengths is None else cache.rope_lengths[:, None]
         if self.segment_ids is not None:
             numbers = self.segment_ids.long()

@@ -44,7 +44,10 @@ class MoE(Branch[MoEConfig]):
         if call.taps:
             aux["moe.experts"] = chosen.reshape(shape)
             aux["moe.scores"] = routing.ranking(logits, router, bias).reshape(shape)
-        if router.capacity_factor:
+        if router.capacity_factor and call.cache is not None:
+            # Drops would depend on the other rows, and on how a text is cut into calls.
+            aux["moe.dropped"] = torch.zeros((), dtype=torch.int64, device=call.device)
+        elif router.capacity_factor:
             kept = routing.within_capacity(
                 gates.reshape(shape), chosen.reshape(shape), call.mask, self.config.experts, router
             )

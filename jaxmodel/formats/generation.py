@@ -1,0 +1,63 @@
+"""The sampling settings of a model's `generation_config.json`, as transformers reads them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmodel.config.sampling import Sampling
+from jaxmodel.errors import InputError, notice
+from jaxmodel.formats.assets import asset_json
+from jaxmodel.formats.stored import Assets
+
+FILE = "generation_config.json"
+
+_SAMPLED = {"temperature": 1.0, "top_k": 50}  # What `do_sample` alone means.
+_ALWAYS = ("max_new_tokens", "repetition_penalty")
+_FILTERS = ("top_k", "top_p")
+
+# The settings that change transformers' output and that we lack, with the value that does not.
+_LACKING: dict[str, object] = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "penalty_alpha", "token_healing"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("max_time", "stop_strings", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "constraints", "sequence_bias")),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "dola_layers")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "watermarking_config")),
+}
+_LACKING_FILTERS = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+
+
+def stored_sampling(assets: Assets, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Sampling` that the file sets, and that are not `given` already.
+
+    A setting that would change the output and that `Sampling` lacks gets a notice.
+    """
+    keys = {key: x for key, x in asset_json(assets, FILE).items() if x not in (None, [], {})}
+    samples = keys.get("do_sample", False)
+    if not isinstance(samples, bool):
+        raise InputError(f"{FILE}: do_sample must be true or false, not {samples!r}; correct it")
+    if samples:
+        keys = _SAMPLED | keys
+    draws = bool(given.get("temperature", samples and keys["temperature"]))
+    names = (*_ALWAYS, *("temperature",) * samples, *_FILTERS * draws)
+    found = {name: keys[name] for name in names if name in keys and name not in given}
+
+    lacking = _LACKING | (_LACKING_FILTERS if draws else {})
+    if "max_new_tokens" not in {*keys, *given}:
+        lacking["max_length"] = None
+    if named := [key for key, off in lacking.items() if keys.get(key, off) != off]:
+        notice(f"{FILE} sets {', '.join(named)}, which transformers applies and this does not")
+    for name, value in found.items():
+        try:
+            found[name] = checked_setting(name, value)
+        except InputError as error:
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(f"{FILE}: {error}; correct it, or give {flag}") from None
+    return found
+
+
+def checked_setting(name: str, value: object) -> Any:
+    """One field of `Sampling`. A filter that keeps every token becomes None."""
+    off = (name, value) in (("top_k", 0), ("top_k", -1), ("top_p", 1))
+    return getattr(Sampling.from_dict({name: None if off else value}), name)
