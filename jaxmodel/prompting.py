@@ -133,18 +133,20 @@ def check_rope_length(given: int | None, config: ModelConfig) -> None:
 
 def open_tokenizer(args: argparse.Namespace, assets: "Assets") -> "Tokenizer":
     """The tokenizer that `--tokenizer` names, or else the model's own."""
+    from jaxmodel.formats.retokenizing import with_tokenizer
     from jaxmodel.formats.tokenizer import Tokenizer, load_assets
 
     if not (args.tokenizer or assets.files):
         raise InputError(f"{args.model} has no tokenizer; name one with --tokenizer")
-    return Tokenizer(load_assets(args.tokenizer) if args.tokenizer else assets)
+    if args.tokenizer:
+        assets = with_tokenizer(assets, load_assets(args.tokenizer))
+    return Tokenizer(assets)
 
 
 class Request:
     """The command's prompts, tokenized and checked. Make it before loading the weights."""
 
     def __init__(self, args: argparse.Namespace, config: ModelConfig, assets: "Assets") -> None:
-        check_rope_length(args.rope_length, config)
         self._sampling = _sampling(args, assets)
         if args.seed and not self._sampling.temperature:
             notice("--seed has no effect at temperature 0; set --temperature")

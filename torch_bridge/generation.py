@@ -1,12 +1,13 @@
 """Prefill in pieces, the decoding loop, and sampling."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from jaxmodel.config.sampling import Sampling, not_finite
@@ -34,9 +35,10 @@ def generate(
         return tokens.long().clone()
     new = []
     with torch.inference_mode():
-        for step, finite in itertools.islice(_decode(model, prompts, real, sampling, steps), steps):
+        for step, total in itertools.islice(_decode(model, prompts, real, sampling, steps), steps):
             new.append(step.unsqueeze(1))
-            if (on_token or len(new) == steps or sampling.stop_tokens) and not finite:
+            waits = on_token or sampling.stop_tokens or len(new) == steps
+            if waits and not math.isfinite(total):
                 raise not_finite(str(model.dtype).removeprefix("torch."))
             if on_token:
                 on_token(to_array(step))
@@ -45,8 +47,8 @@ def generate(
 
 def _decode(
     model: "Model", prompts: np.ndarray, real: np.ndarray | None, sampling: Sampling, steps: int
-) -> Iterator[tuple[Int[Tensor, " batch"], Bool[Tensor, ""]]]:
-    """Each step's tokens, and whether all logits were finite so far, until every row stops."""
+) -> Iterator[tuple[Int[Tensor, " batch"], Float[Tensor, ""]]]:
+    """Each step's tokens, and the sum of all logits so far, until every row has stopped."""
     lengths = np.full(len(prompts), prompts.shape[1]) if real is None else real.sum(1)
     held = sampling.seen_tokens(model.config, prompts, real)
     seen = None if held is None else to_tensor(held).to(model.device)
@@ -60,10 +62,10 @@ def _decode(
     stops = to_tensor(np.array(sampling.stop_tokens, np.int64)).to(model.device)
     draws = _draws(sampling.seed, len(prompts), model.device)
     token = stopped = None
-    finite = torch.ones((), dtype=torch.bool, device=model.device)
+    total = torch.zeros((), device=model.device)
     while True:
         logits = model.project(hidden)
-        sound = logits.sum(-1).isfinite()
+        total += (logits if stopped is None else logits.sum(-1).masked_fill(stopped, 0)).sum()
         if seen is not None:
             penalty = sampling.repetition_penalty
             penalized = torch.where(logits < 0, logits * penalty, logits / penalty)
@@ -71,12 +73,9 @@ def _decode(
         picked = (
             sample(logits, sampling, next(draws)) if sampling.temperature else logits.argmax(-1)
         )
-        # -1 tells every rank that the logits were not finite.
-        picked = model._ranks.agree(torch.where(sound, picked, -1))
+        picked = model._ranks.agree(picked)
         token = picked if token is None or stopped is None else torch.where(stopped, token, picked)
-        finite = finite & (token >= 0).all()
-        token = token.clamp(min=0)
-        yield token, finite
+        yield token, total
         if sampling.stop_tokens:
             stopped = (token.unsqueeze(1) == stops).any(1)
             if stopped.all():

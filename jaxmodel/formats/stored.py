@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxmodel.config import DynamicScaling, ModelConfig
+from jaxmodel.errors import notice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,11 @@ class StoredModel:
         """The same weights under a config with this `rope_length`, if one is given."""
         if rope_length is None:
             return self
+        if not self.config.length_scalings:
+            notice(
+                "rope_length (--rope-length) has no effect: the model has no longrope or dynamic "
+                "scaling"
+            )
         return dataclasses.replace(self, config=pinned(self.config, rope_length))
 
 

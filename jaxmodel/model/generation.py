@@ -141,7 +141,7 @@ def _decode(
 
 def _choose(logits: Any, values: _Values, step: Any, draw: _Draw) -> Int[Array, " batch"]:
     logits = logits[:, 0]
-    finite = jnp.isfinite(logits).all(-1)
+    finite = jnp.isfinite(logits.sum(-1))
     if values.seen is not None:
         penalized = jnp.where(logits < 0, logits * values.penalty, logits / values.penalty)
         logits = jnp.where(values.seen, penalized, logits)

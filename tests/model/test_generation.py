@@ -114,6 +114,16 @@ def test_a_bad_stored_setting_names_the_file_and_a_flag_that_works(run):
     run(settings, "--top-p", "0.9")
 
 
+def test_another_tokenizer_keeps_the_models_stop_token(upstream, tmp_path, capsys):
+    folder = shutil.copytree(upstream[1], tmp_path / "model")
+    first = theirs(upstream[0], b"Once", max_new_tokens=1)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": first}))
+    assert (
+        torch_main(["generate", str(folder), "--prompt=Once", "--json", "--tokenizer=bytes"]) == 0
+    )
+    assert json.loads(capsys.readouterr().out)["tokens"] == first
+
+
 def test_a_prompt_at_the_limit_does_not_shorten_its_neighbours(run):
     replies, _ = run({"max_new_tokens": 9}, prompts=("a", "b" * 60, "c"))
     assert [len(reply) for reply in replies] == [9, 4, 9]

@@ -113,6 +113,11 @@ def test_a_pin_lifts_the_limit_where_dynamic_scaling_starts(tmp_path):
     assert twin.generate(np.ones((1, 101), int), max_new_tokens=2).shape == (1, 103)
 
 
+def test_a_pin_that_changes_nothing_gets_a_notice(load):
+    with pytest.warns(jaxmodel.errors.Notice, match="rope_length .* has no effect"):
+        load(STORED / "model-v1", rope_length=9)
+
+
 def test_a_sliding_window_still_limits_dynamic_scaling(tmp_path):
     keys = {"rope_parameters": DYNAMIC, "sliding_window": 70, "head_dim": 4}
     build("mixtral", **keys).save_pretrained(tmp_path)
