@@ -4,18 +4,27 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxmodel.errors import InputError, suggestion
 from jaxmodel.files import PathLike
 from jaxmodel.formats.stored import StoredModel
-from parity.differences import explained, require_comparable
-from parity.inputs import AnyModel, checked_tokens, hugging_face_folder, is_a, open_any
+from parity.inputs import (
+    AnyModel,
+    checked_tokens,
+    hugging_face_folder,
+    is_a,
+    open_any,
+    require_plain,
+)
 from parity.judge import judge
 from parity.metrics import TOLERANCES
 from parity.recording import Recording
 from parity.report import Report
+from parity.settings import require_comparable
 from parity.taps import Candidate
+from parity.weights import explained
 from torch_bridge.device import choose_device, usable_device
 
 if TYPE_CHECKING:
@@ -44,18 +53,51 @@ def record(
     """Run the JAX side. This needs no PyTorch.
 
     Args:
-        model: A run folder, a model folder, a hub id, a `StoredModel` or a live model.
+        model: A run folder, a model folder, a hub id, a `StoredModel` or a live model. A live
+            `jaxmodel.Model` runs as it is.
         tokens: (batch, seq) ids; seeded random ones by default.
         dtype: Like `mesh`, that of a live model by default. Otherwise float32.
         grads: Also record the gradients of the next-token loss.
         rope_length: Replaces the config's field of that name, here and in the replay.
     """
+    _require_in_jax(model)
     stored = open_any(model).with_rope_length(rope_length)
     tokens, dtype = checked_tokens(tokens, stored.config), _dtype(dtype, model, "float32")
-    from parity.sides.reference import record_runs
+    return _record(model, stored, tokens, dtype, mesh, grads=grads, pinned=bool(rope_length))
+
+
+def _record(
+    model: Any,
+    stored: StoredModel,
+    tokens: np.ndarray,
+    dtype: str,
+    mesh: "Mesh | None",
+    *,
+    grads: bool,
+    pinned: bool,
+) -> Recording:
+    from jaxmodel.model.weights import from_stored
+    from parity.sides.reference import record_runs, runs_as_asked
 
     mesh = mesh or getattr(model, "mesh", None)
-    return record_runs(stored, tokens, dtype=dtype, mesh=mesh, grads=grads)
+    live = is_a(model, "jaxmodel.model")
+    if not (live and runs_as_asked(model, stored, dtype, mesh)):
+        if live:
+            require_plain(model, "with another dtype, mesh or rope_length; leave those out")
+        model = from_stored(stored, dtype=dtype, mesh=mesh)
+    return record_runs(model, stored, tokens, grads=grads, own_rope_length=not pinned)
+
+
+def _require_in_jax(model: AnyModel) -> None:
+    if not is_a(model, "jaxmodel.model"):
+        require_plain(model, "in JAX; give it to replay, or to compare as the second model")
+
+
+def _require_in_pytorch(model: AnyModel, against: str) -> None:
+    if is_a(model, "jaxmodel.model"):
+        require_plain(model, "in PyTorch; give it to record, or to compare as the first model")
+    elif against == "transformers":
+        require_plain(model, "in transformers; leave out against=")
 
 
 def require_bridge_for_gradients(against: str, *, grads: bool) -> None:
@@ -75,6 +117,12 @@ def _require_options(against: str, device: str, tolerance: float | None, grads: 
     usable_device(device)
 
 
+def _pinned_alike(model: AnyModel, stored: StoredModel, rope_length: int | None) -> StoredModel:
+    """PyTorch's model with the length that JAX's was given. A live one keeps its own tables."""
+    follows = stored.config.length_scalings and not is_a(model, "torch_bridge.model")
+    return stored.with_rope_length(rope_length) if follows else stored
+
+
 def _candidate(model: Any, stored: StoredModel, against: str, device: str, dtype: str) -> Candidate:
     chosen = choose_device(device).device
     if against == "transformers":
@@ -91,23 +139,6 @@ def _candidate(model: Any, stored: StoredModel, against: str, device: str, dtype
     return Bridge(model)
 
 
-def _judge(
-    recording: Recording,
-    candidate: Candidate,
-    stored: StoredModel,
-    dtype: str,
-    tolerance: float | None,
-) -> Report:
-    from parity.sides.bridge import Bridge
-
-    gradients = {}
-    if recording.gradients and isinstance(candidate, Bridge):
-        gradients = candidate.gradients(recording.tokens)
-    coarser = max(dtype, recording.dtype, key=TOLERANCES.__getitem__)
-    tolerance = tolerance or TOLERANCES[coarser]
-    return judge(recording, candidate, stored, gradients, dtype=coarser, tolerance=tolerance)
-
-
 def replay(
     recording: Recording | PathLike,
     model: AnyModel,
@@ -121,19 +152,21 @@ def replay(
 
     Args:
         model: As for `record`, but no run folder. A live `torch_bridge.Model` runs as it is.
-        dtype: The recording's by default. The tolerance follows the coarser of the two.
-        tolerance: For one layer alone, in place of the type's.
+        dtype: The recording's by default. The tolerance follows the coarser of the two, or the
+            type that one side's weights were rounded to.
+        tolerance: For one layer alone, in place of the type's and of any measured limit.
     """
     if not isinstance(recording, Recording):
         recording = Recording.load(recording)
     stored = open_any(model, runs=False)
     require_comparable(recording.config, stored.config)
     _require_options(against, device, tolerance, bool(recording.gradients))
-    if not is_a(model, "torch_bridge.model"):
-        stored = stored.with_rope_length(recording.config.rope_length)
+    _require_in_pytorch(model, against)
+    if not recording.own_rope_length:
+        stored = _pinned_alike(model, stored, recording.config.rope_length)
     dtype = _dtype(dtype, model, recording.dtype)
     candidate = _candidate(model, stored, against, device, dtype)
-    return _judge(recording, candidate, stored, dtype, tolerance)
+    return judge(recording, candidate, stored, dtype=dtype, tolerance=tolerance)
 
 
 def compare(
@@ -149,30 +182,24 @@ def compare(
     rope_length: int | None = None,
     tolerance: float | None = None,
 ) -> Report:
-    """Run `model` in JAX and `other` (by default the same) in PyTorch: `record`, then `replay`.
-
-    Against transformers, which chooses longrope's factors and the dynamic base by the input's
-    length, `rope_length` is that length by default.
-    """
+    """Run `model` in JAX and `other` (by default the same) in PyTorch: `record`, then `replay`."""
     ours = open_any(model)
     other, theirs = (model, ours) if other is None else (other, open_any(other))
+    ours, theirs = ours.with_rope_length(rope_length), _pinned_alike(other, theirs, rope_length)
     require_comparable(ours.config, theirs.config)
     tokens = checked_tokens(tokens, ours.config)
     _require_options(against, device, tolerance, grads)
-    if against == "transformers":
-        rope_length = rope_length or tokens.shape[1]
-    if not is_a(other, "torch_bridge.model"):
-        theirs = theirs.with_rope_length(rope_length)
+    if other is not model:
+        _require_in_jax(model)
+    if not (other is model and is_a(model, "jaxmodel.model")):
+        _require_in_pytorch(other, against)
     our_dtype = _dtype(dtype, model, "float32")
     their_dtype = _dtype(dtype, other, our_dtype)
 
     # The candidate loads first, so that its problems come before any compilation.
     candidate = _candidate(other, theirs, against, device, their_dtype)
-    mesh = mesh or getattr(model, "mesh", None)
-    recording = record(
-        ours, tokens=tokens, dtype=our_dtype, mesh=mesh, grads=grads, rope_length=rope_length
-    )
-    report = _judge(recording, candidate, theirs, their_dtype, tolerance)
+    recording = _record(model, ours, tokens, our_dtype, mesh, grads=grads, pinned=bool(rope_length))
+    report = judge(recording, candidate, theirs, dtype=their_dtype, tolerance=tolerance)
     weights = [explained(weight, ours, theirs) for weight in report.weights]
     return dataclasses.replace(report, weights=weights)
 

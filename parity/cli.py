@@ -55,7 +55,7 @@ def _parser() -> Parser:
         "--rope-length",
         type=positive_int,
         metavar="N",
-        help="the length that selects longrope's factors or the dynamic base (default: as stored)",
+        help="pin longrope's factors or the dynamic base to this length's (default: as stored)",
     )
     parser.add_version()
 
@@ -102,14 +102,14 @@ def _jax_options(args: argparse.Namespace) -> dict[str, Any]:
         raise InputError("JAX is not installed; use --record where it is, and --replay here")
     from jaxmodel.cli._runtime import prepare
     from jaxmodel.config import MeshConfig
-    from jaxmodel.prompting import check_rope_length
     from parity.inputs import open_any
 
     sizes = MeshConfig() if args.mesh is None else MeshConfig.parse(args.mesh)
     prepare(sizes.devices)
     stored = open_any(args.model)
     sizes.check(stored.config)
-    check_rope_length(args.rope_length, stored.config)
+    if stored.config.length_scalings:  # A pin may lift the limit on the input's length.
+        stored = stored.with_rope_length(args.rope_length)
     options = _given(args, ("dtype", "grads", "rope_length")) | {"tokens": _tokens(args, stored)}
     if args.mesh is not None:
         from jaxmodel.sharding import make_mesh
@@ -124,9 +124,7 @@ def _record(args: argparse.Namespace) -> None:
 
     output.require_writable(args.record, recording.MARK)
     options = _jax_options(args)
-    if args.against == "transformers":
-        api.require_bridge_for_gradients(args.against, grads=bool(args.grads))
-        options.setdefault("rope_length", options["tokens"].shape[1])
+    api.require_bridge_for_gradients(args.against, grads=bool(args.grads))
     api.record(args.model, **options).save(args.record)
     model = "what jaxmodel convert makes of the run" if is_run(args.model) else "the model"
     say(f"wrote {args.record}; copy it and {model} to the other machine, and use --replay there")

@@ -29,11 +29,27 @@ AnyModel: TypeAlias = "PathLike | StoredModel | jaxmodel.Model | torch_bridge.Mo
 BATCH_SIZE = 2
 SEQ_LEN = 75  # More than a CPU's chunk, and a multiple of none.
 _TRACES_AT_ONCE = 12  # Both sides' runs, and float64 copies for the errors.
+_PACKAGES = ("jaxmodel", "torch_bridge", "flax", "torch")
+_PATCHES = ("forward", "_forward_hooks", "_forward_pre_hooks")
 
 
 def is_a(model: object, module: str) -> bool:
     """Whether this is that module's `Model`, without importing its framework to find out."""
     return module in sys.modules and isinstance(model, sys.modules[module].Model)
+
+
+def require_plain(model: Any, reason: str) -> None:
+    """Refuse to take only the weights of a live model that has code of its user's in it."""
+    if is_a(model, "torch_bridge.model"):
+        modules = list(model.modules())
+    elif is_a(model, "jaxmodel.model"):
+        modules = [module for _, module in sys.modules["flax.nnx"].iter_modules(model)]
+    else:
+        return
+    for module in modules:
+        foreign = type(module).__module__.partition(".")[0] not in _PACKAGES
+        if foreign or any(vars(module).get(name) for name in _PATCHES):
+            raise InputError(f"this {type(module).__name__}'s own code would not run {reason}")
 
 
 def open_any(model: Any, *, runs: bool = True) -> StoredModel:

@@ -1,136 +1,174 @@
 """Run a candidate on a recording's input, and turn the two sides' traces into a report."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from jaxmodel.config import Mamba2Config, ModelConfig
+from jaxmodel.config import ModelConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.stored import StoredModel
-from parity import metrics
-from parity.differences import setting_differences, weight_differences
+from parity import metrics, notes
+from parity.limits import Limits, fixed_limits, measured_limits
 from parity.recording import Recording
-from parity.report import ALONE, Point, Report, Routing, Weight, depth_order
-from parity.taps import Candidate, Trace, routers, tap_points
-
-# A gradient that is zero in exact arithmetic, such as a key bias's, is pure rounding. So none
-# is judged on a scale below this share of the largest in its layer.
-_GRADIENT_FLOOR = 1e-2
+from parity.report import ALONE, Point, Report, Routing, Weight
+from parity.settings import setting_differences
+from parity.taps import (
+    Candidate,
+    Trace,
+    depth_order,
+    has_capacity,
+    residual_before,
+    routers,
+    tap_points,
+)
+from parity.text import text_differences
+from parity.weights import rewritten_settings, weight_differences
 
 
 @dataclasses.dataclass
 class _Check:
-    """One PyTorch trace against one JAX trace."""
+    """One PyTorch trace against one JAX trace. Each tap point has its `metrics.worst` token."""
 
     errors: dict[str, float | None]
+    limits: dict[str, float]
     routing: list[Routing]
     judged: np.ndarray
 
+    @property
+    def fails(self) -> bool:
+        return any((error or 0) > self.limits[name] for name, error in self.errors.items())
 
-def _check(
-    config: ModelConfig, got: Trace, want: Trace, tolerance: float, *, alone: bool
-) -> _Check:
+
+def _check(config: ModelConfig, got: Trace, want: Trace, limits: Limits, *, alone: bool) -> _Check:
     """Errors at every tap point, leaving out the tokens that a near-tie sent another way."""
     moes, everything = routers(config), np.ones(want["embedding"].shape[:2], bool)
-    check, layer = _Check({}, [], everything), None
+    check, layer = _Check({}, {}, [], everything), None
+    allowed = limits.alone if alone else limits.accumulated
     for tap in tap_points(config):
         if tap.layer != layer:
             # A different expert changes its token, and through the next mixer all later ones.
             check.judged = everything if alone else np.minimum.accumulate(check.judged, axis=1)
             layer = tap.layer
-        if (experts := f"{tap.name}.experts") in got:
+        if (experts := f"{tap.name}.experts") in got and layer is not None:
             router, scores = moes[tap.name].router, f"{tap.name}.scores"
-            limit = tolerance if alone else metrics.accumulated(tolerance, tap.depth)
+            slack = min(allowed[tap.name].min(), 1.0)
+            if not alone:  # The scores inherit the error of the layer's input.
+                slack = np.clip(allowed[residual_before(layer)], slack, 1.0)
             ties, faults = metrics.compare_choices(
-                got[experts], want[experts], want[scores], got.get(scores), router, limit
+                got[experts], want[experts], want[scores], got.get(scores), router, slack
             )
             check.routing.append(Routing(tap.name, ties.size, int(ties.sum()), int(faults.sum())))
             # Under a capacity, it also changes which other tokens are dropped.
             check.judged = check.judged & ~(ties.any() if router.capacity_factor else ties)
         if tap.name in got and tap.name in want:
-            check.errors[tap.name] = metrics.error(got[tap.name], want[tap.name], check.judged)
+            check.errors[tap.name], check.limits[tap.name] = metrics.worst(
+                got[tap.name], want[tap.name], check.judged, allowed[tap.name]
+            )
     return check
 
 
+def _pairs(recording: Recording, candidate: Candidate) -> dict[str, tuple[Trace, Trace]]:
+    """For each check, a run of the candidate and the recorded run that it is held against."""
+    tokens, runs = recording.tokens, dict(recording.runs)
+    full = decoded = runs.pop("full")
+    decodes = "decoding" in runs and candidate.decodes_like_a_full_pass(tokens.shape[1])
+    if has_capacity(recording.config):
+        decoded = runs.pop("decoding", full)
+    plain = candidate.run(tokens)
+    # The embedding has no input but the tokens, so its accumulated error is its own.
+    pairs = {
+        "alone": (candidate.run(tokens, inputs=full) | {"embedding": plain["embedding"]}, full)
+    }
+    if decodes:
+        pairs["cached"] = candidate.run(tokens, inputs=decoded, cached=True), decoded
+    pairs["accumulated"] = plain, full
+    if decodes:
+        pairs["decoding"] = candidate.run(tokens, cached=True), decoded
+    return pairs | {f"jax {name}": (plain, run) for name, run in runs.items()}
+
+
 def _gradients(
-    config: ModelConfig,
-    got: Mapping[str, np.ndarray],
-    want: Mapping[str, np.ndarray],
-    tolerance: float,
-    *,
-    judged: bool,
+    recording: Recording, got: Mapping[str, np.ndarray], limits: Limits, *, judged: bool
 ) -> list[Weight]:
-    sizes = {name: float(np.linalg.norm(value)) for name, value in want.items()}
-    floors: dict[float, float] = {}
-    for name, size in sizes.items():
-        floors[depth_order(name)] = max(floors.get(depth_order(name), 0), _GRADIENT_FLOOR * size)
-    limit = metrics.accumulated(tolerance, 2 * len(config.stack))
-    gradients = []
-    for name in sorted(weight_specs(config), key=depth_order):
-        # A weight that only one side has is already among the weight differences.
-        if name in want and name in got and got[name].shape == want[name].shape:
-            distance = float(np.linalg.norm(got[name] - want[name]))
-            error = float(metrics.ratio(distance, max(sizes[name], floors[depth_order(name)])))
-            gradients.append(Weight(name, error if judged or error == np.inf else None, limit))
+    errors, gradients = metrics.gradient_errors(got, recording.gradients), []
+    for name in sorted(weight_specs(recording.config), key=depth_order):
+        if name in errors:
+            error, limit = errors[name], limits.gradients[name]
+            counts = error == math.inf or (judged and limit < math.inf)
+            gradients.append(
+                Weight(name, error if counts else None, limit if limit < math.inf else 1.0)
+            )
     return gradients
+
+
+def _has_other_gradient(name: str, rewritten: set[str]) -> bool:
+    if name in ("embedding", "head"):
+        return "tied_head" in rewritten
+    return "interleaved" in rewritten and name.rpartition(".")[2].startswith(("q_", "k_"))
 
 
 def judge(
     recording: Recording,
     candidate: Candidate,
     stored: StoredModel,
-    gradients: Mapping[str, np.ndarray],
     *,
     dtype: str,
-    tolerance: float,
+    tolerance: float | None,
 ) -> Report:
-    """`stored` and `gradients` are the candidate's, and `dtype` the coarser of the two sides'."""
+    """`stored` and `dtype` are the candidate's. A `tolerance` that is given is never raised."""
     config, tokens, full = recording.config, recording.tokens, recording.runs["full"]
+    settings = setting_differences(config, stored.config, own_rope_length=recording.own_rope_length)
+    if recording.assets is not None:
+        settings += text_differences(recording.assets, stored.assets)
+    weights = weight_differences(recording, stored) + candidate.unloaded_weights()
+    computed = metrics.coarsest(dtype, recording.dtype)
+    coarsest = metrics.coarsest(computed, *(w.rounded_to for w in weights if w.rounded_to))
 
-    def check(got: Trace, want: Trace = full, *, alone: bool = False) -> _Check:
-        return _check(config, got, want, tolerance, alone=alone)
+    pairs = _pairs(recording, candidate)
+    alone, plain = pairs["alone"][0], pairs["accumulated"][0]
+    gradients = candidate.gradients(tokens) if recording.gradients else {}
+    rewritten = rewritten_settings(config, stored.config)
+    unlike = [name for name in gradients if _has_other_gradient(name, rewritten)]
+    gradients = {name: sketch for name, sketch in gradients.items() if name not in unlike}
 
-    plain, notes = candidate.run(tokens), []
-    # The embedding has no input but the tokens, so its accumulated error is its own.
-    on_its_own = candidate.run(tokens, inputs=full) | {"embedding": plain["embedding"]}
-    checks = {"alone": check(on_its_own, alone=True)}
-    if decodes := "decoding" in recording.runs:
-        checks["cached"] = check(candidate.run(tokens, inputs=full, cached=True), alone=True)
-    else:
-        notes.append("Decoding is not compared: an expert's capacity depends on the call's length.")
-    checks["accumulated"] = check(plain)
-    if decodes:
-        checks["decoding"] = check(candidate.run(tokens, cached=True))
-    checks |= {f"jax {n}": check(plain, run) for n, run in recording.runs.items() if n != "full"}
+    def within(limits: Limits) -> tuple[dict[str, _Check], list[Weight]]:
+        checks = {k: _check(config, *pair, limits, alone=k in ALONE) for k, pair in pairs.items()}
+        same_routes = bool(checks["accumulated"].judged.all())
+        return checks, _gradients(recording, gradients, limits, judged=same_routes)
 
+    floor = tolerance or metrics.TOLERANCES[coarsest]
+    limits = fixed_limits(recording, floor)
+    checks, by_weight = within(limits)
+    # Measuring takes many more runs and only raises limits, so what has passed does not need it.
+    exceeded = any(c.fails for c in checks.values()) or any(g.fails for g in by_weight)
+    if exceeded and not tolerance:
+        limits = measured_limits(
+            recording, candidate, coarsest, alone=alone, plain=plain, gradients=gradients
+        )
+        checks, by_weight = within(limits)
     points = [
         Point(
             tap.name,
             {name: c.errors[tap.name] for name, c in checks.items() if tap.name in c.errors},
-            tolerance,
-            metrics.accumulated(tolerance, tap.depth),
+            floor,
+            metrics.accumulated(floor, tap.depth),
+            {name: c.limits[tap.name] for name, c in checks.items() if tap.name in c.limits},
         )
         for tap in tap_points(config)
     ]
-    left_out = {name: int((~check.judged).sum()) for name, check in checks.items()}
-    if counts := ", ".join(f"{count} in '{name}'" for name, count in left_out.items() if count):
-        notes.append(
-            f"Tokens at or after a near-tie between experts are not judged in later layers: "
-            f"of {tokens.size}, {counts}. float32 has far fewer near-ties than a 16-bit type."
-        )
-    same_routes = not left_out["accumulated"]
-    if gradients and not same_routes:
-        notes.append("Gradients are not judged after a near-tie; try float32 or another --seed.")
-    if unseen := [name for name in routers(config) if f"{name}.experts" not in plain]:
-        notes.append(
-            f"{candidate.name} does not show its choice of experts in {', '.join(unseen)}."
-        )
-    limited = any(
-        mixer.dt_limit != Mamba2Config.dt_limit for mixer in config.branches(Mamba2Config)
-    )
-    if limited and candidate.name == "transformers" and any(p.fails("cached") for p in points):
-        notes.append("transformers 5.27 applies dt_limit in its scan, but not when it decodes.")
+
+    judged = {name: check.judged for name, check in checks.items()}
+    remarks = [
+        *notes.on_capacity(config, decodes="decoding" in checks),
+        *notes.on_ties(judged, grads=bool(gradients)),
+        *notes.on_rounding(limits, coarsest, coarsest if tolerance else computed),
+        *notes.on_hidden_routers(config, candidate.name, plain),
+        *candidate.notes(tokens.shape[1], cache_fails=any(p.fails("cached") for p in points)),
+        *notes.on_rewritten_gradients(unlike),
+        *notes.on_what_did_not_run(recording, stored),
+    ]
     report = Report(
         reference=recording.description,
         candidate=candidate.describe(),
@@ -138,13 +176,17 @@ def judge(
         points=points,
         logits=metrics.compare_logits(plain["logits"], full["logits"]),
         experts=checks["alone"].routing,
-        weights=weight_differences(config, recording.weights, stored, dtype),
-        settings=setting_differences(config, stored.config),
-        gradients=_gradients(config, gradients, recording.gradients, tolerance, judged=same_routes),
-        notes=notes,
+        weights=weights,
+        settings=settings,
+        gradients=by_weight,
+        notes=remarks,
     )
     fault = report.first_fault
-    if dtype != "float32" and fault and fault.check not in (*ALONE, "experts", "weights"):
-        note = f"No layer fails alone, and rounding to {dtype} may add up to this; try float32."
-        return dataclasses.replace(report, notes=[*notes, note])
+    own = (*ALONE, "experts", "weights", "settings")
+    if tolerance and coarsest != "float32" and fault and fault.check not in own:
+        note = (
+            f"No layer fails alone, and rounding to {coarsest} may add up to this; "
+            "without --tolerance, the limits allow for that."
+        )
+        return dataclasses.replace(report, notes=[*remarks, note])
     return report

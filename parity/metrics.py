@@ -2,14 +2,24 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxmodel.config import RouterConfig
+from parity.taps import depth_order
 
 TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 6e-2}
 """For one layer alone. The 16-bit ones are eight times the spacing of numbers near 1."""
+
+# A gradient that is zero in exact arithmetic, such as a key bias's, is pure rounding. So none
+# is judged on a scale below this share of the largest in its layer.
+_GRADIENT_FLOOR = 1e-2
+
+
+def coarsest(*dtypes: str) -> str:
+    return max(dtypes, key=TOLERANCES.__getitem__)
 
 
 def accumulated(tolerance: float, depth: int) -> float:
@@ -17,23 +27,66 @@ def accumulated(tolerance: float, depth: int) -> float:
     return tolerance * math.sqrt(depth + 1)
 
 
+def errors(
+    got: Float[np.ndarray, "batch seq width"], want: Float[np.ndarray, "batch seq width"]
+) -> Float[np.ndarray, "batch seq"]:
+    """Each token's distance, relative to its own size or the median one if larger.
+
+    Each token has its own scale because trained models have a few with huge activations, which
+    would hide the errors of all others.
+    """
+    want = want.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        sizes, distances = np.linalg.norm(want, axis=-1), np.linalg.norm(got - want, axis=-1)
+    return ratio(distances, np.maximum(sizes, np.median(sizes)))
+
+
 def error(
     got: Float[np.ndarray, "batch seq width"],
     want: Float[np.ndarray, "batch seq width"],
     judged: Bool[np.ndarray, "batch seq"],
 ) -> float | None:
-    """The worst judged token's distance, relative to its own size or the median one if larger.
+    """The largest error of a judged token."""
+    return worst(got, want, judged, np.ones(judged.shape))[0]
 
-    Each token has its own scale because trained models have a few with huge activations, which
-    would hide the errors of all others. A value that is not finite is an infinite error.
+
+def worst(
+    got: Float[np.ndarray, "batch seq width"],
+    want: Float[np.ndarray, "batch seq width"],
+    judged: Bool[np.ndarray, "batch seq"],
+    limits: Float[np.ndarray, "batch seq"],
+) -> tuple[float | None, float]:
+    """The error and the limit of the judged token that uses most of its limit.
+
+    A token without a finite limit is not judged. A value that is not finite fails in any token.
     """
+    judged, least = judged & np.isfinite(limits), min(float(limits.min()), 1.0)
     if not (np.isfinite(got).all() and np.isfinite(want).all()):
-        return math.inf
+        return math.inf, least
     if not judged.any():
-        return None
-    want = want.astype(np.float64)
-    sizes, distances = np.linalg.norm(want, axis=-1), np.linalg.norm(got - want, axis=-1)
-    return float(ratio(distances, np.maximum(sizes, np.median(sizes)))[judged].max())
+        return None, least
+    found, limits = errors(got, want)[judged], limits[judged]
+    token = (found / limits).argmax()
+    return float(found[token]), float(limits[token])
+
+
+def gradient_errors(
+    got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray]
+) -> dict[str, float]:
+    """The relative distance of each gradient that both sides have, from their sketches."""
+    sizes = {name: float(np.linalg.norm(value)) for name, value in want.items()}
+    floors: dict[float, float] = {}
+    for name, size in sizes.items():
+        floors[depth_order(name)] = max(floors.get(depth_order(name), 0), _GRADIENT_FLOOR * size)
+    return {
+        name: float(
+            ratio(
+                float(np.linalg.norm(got[name] - want[name])), max(size, floors[depth_order(name)])
+            )
+        )
+        for name, size in sizes.items()
+        if name in got and got[name].shape == want[name].shape
+    }
 
 
 def ratio(distance: np.ndarray | float, size: np.ndarray | float) -> np.ndarray:
@@ -73,7 +126,7 @@ def compare_choices(
     scores: Float[np.ndarray, "batch seq experts"],
     other_scores: Float[np.ndarray, "batch seq experts"] | None,
     router: RouterConfig,
-    tolerance: float,
+    tolerance: Float[np.ndarray, "batch seq"] | float,
 ) -> tuple[Bool[np.ndarray, "batch seq"], Bool[np.ndarray, "batch seq"]]:
     """The tokens whose sets of experts differ by a near-tie, and those that differ by a fault.
 
@@ -81,12 +134,12 @@ def compare_choices(
     of their spread. `other_scores` fill in the groups of experts that those left closed.
     """
     differs = (np.sort(got, -1) != np.sort(want, -1)).any(-1)
-    ties = np.zeros_like(differs)
+    ties, slack = np.zeros_like(differs), np.broadcast_to(tolerance, differs.shape)
     for token in zip(*np.nonzero(differs), strict=True):
         own = scores[token].astype(np.float64)
         if other_scores is not None:
             own = np.where(np.isneginf(own), other_scores[token], own)
-        ties[token] = _is_near_tie(got[token], own, router, tolerance)
+        ties[token] = _is_near_tie(got[token], own, router, slack[token])
     return ties, differs & ~ties
 
 

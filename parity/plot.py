@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from parity.report import Point, Report, layer_of
+from parity.report import Point, Report
+from parity.taps import layer_of
 
 WIDTH, HEIGHT = 920, 340
 LEFT, RIGHT, TOP, BOTTOM = 56, 900, 16, 296
@@ -43,7 +44,9 @@ def _label(name: str) -> str:
 
 def _worst(points: Sequence[Point], check: str) -> Point | None:
     judged = [point for point in points if point.errors.get(check) is not None]
-    return max(judged, key=lambda point: point.errors[check] or 0, default=None)
+    return max(
+        judged, key=lambda point: (point.errors[check] or 0) / point.limit(check), default=None
+    )
 
 
 def error_by_depth(report: Report) -> Plot:
@@ -67,6 +70,9 @@ def error_by_depth(report: Report) -> Plot:
         errors = ((x, point, point.errors[check] or 0) for x, point in worst if point)
         return [Dot(x, y(e), f"{p.name}, {check}: {e:.1e}", p.fails(check)) for x, p, e in errors]
 
+    def limits(check: str) -> list[tuple[float, float]]:
+        return [(xs[k], y((_worst(v, check) or v[0]).limit(check))) for k, v in places.items()]
+
     labels = list(places)
     every = math.ceil(len(labels) / _MOST_LABELS)
     # Crowded plots name some layers and the logits, with room kept free before the latter.
@@ -74,7 +80,7 @@ def error_by_depth(report: Report) -> Plot:
     fault = report.first_fault
     return Plot(
         series={check: dots(check) for check in checks},
-        limits={c: [(xs[k], y(v[0].limit(c))) for k, v in places.items()] for c in checks},
+        limits={check: limits(check) for check in checks},
         x_ticks=[(xs[label], label) for label in shown],
         y_ticks=[(y(10.0**power), f"1e{power}") for power in range(low, high + 1)],
         fault=xs.get(_label(fault.name)) if fault else None,

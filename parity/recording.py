@@ -12,10 +12,13 @@ import safetensors.numpy
 from jaxmodel.config import ModelConfig
 from jaxmodel.errors import InputError
 from jaxmodel.files import PathLike, local_path, require_version
+from jaxmodel.formats.native import upgrade_v1
+from jaxmodel.formats.stored import Assets
 from parity.output import write_file
+from parity.sketches import ROUNDINGS
 from parity.taps import Trace
 
-VERSION = 1
+VERSION = 2
 _KEY = "jaxmodel-parity recording"
 MARK = f'"{_KEY}":'.encode()
 
@@ -30,6 +33,10 @@ class Recording:
             "sequential" used that scan.
         weights: A sketch of each weight.
         gradients: A sketch of each weight's gradient, if those were asked for.
+        rounded_weights: For each 16-bit type, a sketch of each weight rounded to it.
+        assets: The tokenizer's files. Version 1 holds neither these nor `rounded_weights`.
+        own_rope_length: The config's `rope_length` is the model's. If not, it was given for this
+            comparison, and a replay gives it to the other model too.
     """
 
     config: ModelConfig = dataclasses.field(repr=False)
@@ -39,10 +46,18 @@ class Recording:
     runs: dict[str, Trace] = dataclasses.field(repr=False)
     weights: dict[str, np.ndarray] = dataclasses.field(repr=False)
     gradients: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    rounded_weights: dict[str, dict[str, np.ndarray]] = dataclasses.field(
+        default_factory=dict, repr=False
+    )
+    assets: Assets | None = dataclasses.field(default=None, repr=False)
+    own_rope_length: bool = dataclasses.field(default=False, repr=False)
 
     def save(self, path: PathLike) -> None:
         """Write one file. Only an earlier recording is replaced."""
         groups = self.runs | {"weights": self.weights, "gradients": self.gradients}
+        groups |= {f"{dtype} weights": one for dtype, one in self.rounded_weights.items()}
+        if self.assets is not None:
+            groups["files"] = {k: np.frombuffer(v, np.uint8) for k, v in self.assets.files}
         arrays = {"input/tokens": np.ascontiguousarray(self.tokens)} | {
             f"{group}/{name}": np.ascontiguousarray(array)
             for group, members in groups.items()
@@ -54,6 +69,8 @@ class Recording:
             "dtype": self.dtype,
             "description": self.description,
             "runs": list(self.runs),
+            "files": self.assets and [name for name, _ in self.assets.files],
+            "own_rope_length": self.own_rope_length,
         }
         header["checksum"] = _checksum(header, arrays)
         write_file(path, safetensors.numpy.save(arrays, {_KEY: json.dumps(header)}), MARK)
@@ -82,14 +99,21 @@ class Recording:
             members = ((key.partition("/"), array) for key, array in arrays.items())
             return {key[2]: array for key, array in members if key[0] == name}
 
+        config, files = ModelConfig.from_dict(header["config"]), header.get("files")
+        if header["version"] == 1:  # Its runs had fixed rotary tables, even those of an import.
+            config = upgrade_v1(config, Assets())
+        assets = Assets(tuple((name, arrays[f"files/{name}"].tobytes()) for name in files or ()))
         return cls(
-            ModelConfig.from_dict(header["config"]),
+            config,
             header["dtype"],
             header["description"],
             arrays["input/tokens"],
             {name: group(name) for name in header["runs"]},
             group("weights"),
             group("gradients"),
+            {dtype: found for dtype in ROUNDINGS if (found := group(f"{dtype} weights"))},
+            None if files is None else assets,
+            header.get("own_rope_length", False),
         )
 
 

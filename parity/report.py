@@ -3,27 +3,38 @@
 import dataclasses
 import json
 import math
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from parity.metrics import Logits
+from parity.taps import depth_order, layer_of
 
-VERSION = 1
+VERSION = 2
 ALONE = ("alone", "cached")
 """The checks in which a layer was given JAX's input, so that its error is its own."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Point:
-    """One tap point's error in each check. None: near-ties before it left no token to judge."""
+    """One tap point.
+
+    Attributes:
+        errors: In each check, that of the token which uses most of its limit. None where
+            near-ties or magnified rounding left no token to judge.
+        tolerance: The least limit for a layer alone, as `accumulated_tolerance` is in other checks.
+        limits: In each check, that token's limit.
+    """
 
     name: str
     errors: dict[str, float | None]
     tolerance: float
     accumulated_tolerance: float
+    limits: dict[str, float]
 
     def limit(self, check: str) -> float:
+        return self.limits.get(check, self.least_limit(check))
+
+    def least_limit(self, check: str) -> float:
         return self.tolerance if check in ALONE else self.accumulated_tolerance
 
     def fails(self, check: str) -> bool:
@@ -42,12 +53,16 @@ class Routing:
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """The relative distance between two weights, or between their gradients."""
+    """The relative distance between two weights, or between their gradients.
+
+    Where one weight is the other `rounded_to` a type, the distance is what rounding leaves.
+    """
 
     name: str
     error: float | None
     tolerance: float
     detail: str = ""
+    rounded_to: str | None = None
 
     @property
     def fails(self) -> bool:
@@ -56,15 +71,16 @@ class Weight:
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """A config field on which the two models differ."""
+    """A setting on which the two models differ. It `fails` if it changes their function."""
 
     name: str
     reference: object
     candidate: object
+    fails: bool = False
 
 
 class Fault(NamedTuple):
-    """A failed check. `name` is a tap point or a weight, and `layer` is None outside the layers."""
+    """A failed check. `name` is a tap point, weight or setting, in `layer` if that is not None."""
 
     layer: int | None
     name: str
@@ -72,21 +88,13 @@ class Fault(NamedTuple):
     message: str
 
 
-def layer_of(name: str) -> int | None:
-    match = re.match(r"layers\.(\d+)", name)
-    return int(match[1]) if match else None
-
-
-def depth_order(name: str) -> float:
-    """Sorts tap points and weights by where they act."""
-    if (layer := layer_of(name)) is not None:
-        return layer
-    return -1 if name in ("embedding", "positions") else math.inf
-
-
 def _excess(name: str, check: str, what: str, error: float | None, limit: float) -> Fault:
     size = "not finite" if error == math.inf else f"off by {error:.1e} (tolerance {limit:.1e})"
     return Fault(layer_of(name), name, check, f"{what} is {size}")
+
+
+def _changed(setting: Setting) -> str:
+    return f"the setting is {setting.reference!r} in JAX and {setting.candidate!r} in PyTorch"
 
 
 _WORDING = {
@@ -132,6 +140,11 @@ class Report:
             for w in self.weights
             if w.fails
         ]
+        own += [
+            Fault(layer_of(s.name), s.name, "settings", _changed(s))
+            for s in self.settings
+            if s.fails
+        ]
         if own:
             return min(own, key=lambda fault: depth_order(fault.name))
         if inherited := next(self._point_faults(alone=False), None):
@@ -163,7 +176,7 @@ class Report:
             return f"FAIL: the first fault is at {fault.name}: {fault.message}."
         errors = [e for point in self.points for e in point.errors.values()]
         errors += [gradient.error for gradient in self.gradients]
-        but = f", but near-ties left {errors.count(None)} of {len(errors)} checks unjudged"
+        but = f", but rounding left {errors.count(None)} of {len(errors)} checks unjudged"
         return f"PASS: the two agree{but if None in errors else ''}."
 
     def to_json(self) -> str:

@@ -4,10 +4,12 @@ import numpy as np
 
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.console import track
+from jaxmodel.formats.dtypes import numpy_dtype
 from jaxmodel.formats.stored import StoredModel
 
 # Primes, so that the columns line up with no axis of a weight.
 WEIGHT_WIDTH, GRADIENT_WIDTH = 31, 251
+ROUNDINGS = ("bfloat16", "float16")
 _ROWS_AT_ONCE = 1 << 13
 
 
@@ -32,6 +34,12 @@ def sketch(array: np.ndarray, width: int) -> np.ndarray:
     return total
 
 
-def weight_sketches(stored: StoredModel) -> dict[str, np.ndarray]:
-    names = list(weight_specs(stored.config))
-    return {name: sketch(stored.read(name), WEIGHT_WIDTH) for name in track(names, "weights")}
+def rounded(weight: np.ndarray, dtype: str | None) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return weight.astype(numpy_dtype(dtype), copy=False) if dtype else weight
+
+
+def weight_sketches(stored: StoredModel, dtype: str | None = None) -> dict[str, np.ndarray]:
+    """A sketch of each weight, as it is or rounded to a type."""
+    names = track(list(weight_specs(stored.config)), "weights")
+    return {name: sketch(rounded(stored.read(name), dtype), WEIGHT_WIDTH) for name in names}

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from parity.report import ALONE, Report, Weight, layer_of
+from parity.report import ALONE, Point, Report, Weight
+from parity.taps import layer_of
 
 _LINES_IN_TERMINAL = 12
 
@@ -24,24 +25,23 @@ class Table(NamedTuple):
 
 
 def _error(value: float | None, fails: bool = False) -> Cell:
-    return Cell("tie" if value is None else f"{value:.1e}" if value else "0", fails)
+    return Cell("n/a" if value is None else f"{value:.1e}" if value else "0", fails)
+
+
+def _point(point: Point, check: str) -> Cell:
+    """An error, with its limit where only the measured one lets it pass."""
+    if check not in point.errors:
+        return Cell("")
+    cell = _error(point.errors[check], point.fails(check))
+    if (point.errors[check] or 0) > point.least_limit(check) and not cell.fails:
+        return Cell(f"{cell.text}<{point.limit(check):.1e}")
+    return cell
 
 
 def _points(report: Report) -> Table:
     checks = list(dict.fromkeys(check for point in report.points for check in point.errors))
     checks.sort(key=lambda check: check not in ALONE)
-    rows = [
-        [
-            Cell(point.name),
-            *(
-                _error(point.errors[check], point.fails(check))
-                if check in point.errors
-                else Cell("")
-                for check in checks
-            ),
-        ]
-        for point in report.points
-    ]
+    rows = [[Cell(p.name), *(_point(p, check) for check in checks)] for p in report.points]
     return Table("Relative error at each tap point", ["tap point", *checks], rows)
 
 
@@ -50,7 +50,7 @@ def _worst_in_each_layer(gradients: Sequence[Weight]) -> list[Weight]:
     for gradient in gradients:
         layer = layer_of(gradient.name)
         groups.setdefault(gradient.name if layer is None else layer, []).append(gradient)
-    return [max(group, key=lambda gradient: gradient.error or 0) for group in groups.values()]
+    return [max(group, key=lambda g: (g.error or 0) / g.tolerance) for group in groups.values()]
 
 
 def tables(report: Report) -> Iterator[Table]:
@@ -76,7 +76,10 @@ def tables(report: Report) -> Iterator[Table]:
         rows = [[Cell(w.name), _error(w.error, w.fails), Cell(w.detail)] for w in failing_first]
         yield Table("Weights that differ", ["weight", "error", ""], rows, (0, 2), brief=True)
     if report.settings:
-        rows = [[Cell(str(x)) for x in (s.name, s.reference, s.candidate)] for s in report.settings]
+        rows = [
+            [Cell(s.name, s.fails), Cell(repr(s.reference)), Cell(repr(s.candidate))]
+            for s in sorted(report.settings, key=lambda setting: not setting.fails)
+        ]
         header = ["setting", "JAX", "PyTorch"]
         yield Table("Settings that differ", header, rows, (0, 1, 2), brief=True)
 
@@ -84,12 +87,14 @@ def tables(report: Report) -> Iterator[Table]:
 def facts(report: Report) -> dict[str, str]:
     """What ran, and the results that are single numbers."""
     last, logits = report.points[-1], report.logits
+    raised = any(p.limit(c) > p.least_limit(c) for p in report.points for c in p.errors)
     return {
         "Reference": report.reference,
         "Candidate": report.candidate,
         "Input": "{} x {} tokens".format(*report.shape),
         "Tolerance": f"{last.tolerance:.1e} for a layer alone, growing to "
-        f"{last.accumulated_tolerance:.1e} accumulated",
+        f"{last.accumulated_tolerance:.1e} accumulated"
+        + ("; more where this model magnifies rounding" if raised else ""),
         "Logits": f"top-1 agreement {logits.top1_agreement:.1%}, "
         f"KL mean {logits.mean_kl:.1e} and max {logits.max_kl:.1e} nats",
         "Weights": f"{len(report.weights)} differ" if report.weights else "the same",

@@ -1,11 +1,19 @@
 """The places at which two runs are compared, and what the PyTorch side must offer."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxmodel.config import ModelConfig, MoEConfig
+from jaxmodel.errors import InputError
+
+if TYPE_CHECKING:
+    from parity.report import Weight
 
 Trace = dict[str, np.ndarray]
 """One run: a (batch, seq, ...) array for each tap point, and each router's choices and scores."""
@@ -33,6 +41,18 @@ def tap_points(config: ModelConfig) -> Iterator[Tap]:
     yield Tap("logits", None, len(config.stack))
 
 
+def layer_of(name: str) -> int | None:
+    match = re.match(r"layers\.(\d+)", name)
+    return int(match[1]) if match else None
+
+
+def depth_order(name: str) -> float:
+    """Sorts tap points and weights by where they act."""
+    if (layer := layer_of(name)) is not None:
+        return layer
+    return -1 if name in ("embedding", "positions") else math.inf
+
+
 def routers(config: ModelConfig) -> dict[str, MoEConfig]:
     """Each mixture of experts, by the name of its tap point."""
     return {
@@ -41,6 +61,11 @@ def routers(config: ModelConfig) -> dict[str, MoEConfig]:
         for branch in layer.branches
         if isinstance(branch, MoEConfig)
     }
+
+
+def has_capacity(config: ModelConfig) -> bool:
+    """A capacity depends on the call, so there decoding is another function than the full pass."""
+    return any(moe.router.capacity_factor for moe in config.branches(MoEConfig))
 
 
 def trace_names(config: ModelConfig) -> list[str]:
@@ -64,6 +89,23 @@ def joined(traces: Sequence[Trace]) -> Trace:
     return {name: np.concatenate([trace[name] for trace in traces], axis=1) for name in traces[0]}
 
 
+def tapped(
+    model: Any, method: Callable, tokens: np.ndarray, cache: Any
+) -> tuple[dict[str, Any], Any]:
+    """Call a model of either framework, whose call is `method`: its taps, and its cache."""
+    advice = f"{type(model).__name__} must pass on cache= and taps=, and return the whole Output"
+    try:
+        inspect.signature(method).bind(tokens, cache=cache, taps=True)
+    except TypeError:
+        raise InputError(advice) from None
+    out = model(tokens, cache=cache, taps=True)
+    names = trace_names(model.config)
+    taps = getattr(out, "aux", {}) | {"logits": getattr(out, "logits", None)}
+    if any(taps.get(name) is None for name in names) or (cache is not None and out.cache is None):
+        raise InputError(advice)
+    return {name: taps[name] for name in names}, out.cache
+
+
 class Candidate(Protocol):
     """The implementation that is held against a recording of JAX."""
 
@@ -73,6 +115,21 @@ class Candidate(Protocol):
         self, tokens: np.ndarray, *, inputs: Trace | None = None, cached: bool = False
     ) -> Trace:
         """With `inputs`, each layer, the final norm and the head take their input from there."""
+
+    def gradients(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        """Sketches of the next-token loss's gradients."""
+
+    def disturbed(self, size: float, seed: int) -> AbstractContextManager[None]:
+        """Inside, every branch's input and output have relative noise of this size."""
+
+    def decodes_like_a_full_pass(self, length: int) -> bool:
+        """Whether it means to, on rows of this length."""
+
+    def unloaded_weights(self) -> list["Weight"]:
+        """Those for which it made up values."""
+
+    def notes(self, length: int, *, cache_fails: bool) -> list[str]:
+        """What a reader of the report should know about it."""
 
     def describe(self) -> str:
         """The version, device and type of the runs so far."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import AttentionConfig, Mamba2Config, ModelConfig
 from jaxmodel.errors import InputError, import_extra
-from jaxmodel.formats.folders import write_model
+from jaxmodel.formats.folders import open_config, write_model
 from jaxmodel.formats.stored import StoredModel
+from parity.report import Weight
 from parity.sides.bridge import to_trace
+from parity.sides.noise import disturbed
 from parity.taps import Trace, joined, pieces, residual_before
 
 # One decoder layer there is two here, where it has a second norm.
@@ -52,20 +55,56 @@ class Transformers:
                 folder = Path(stack.enter_context(scratch)) / "model"
                 write_model(stored, folder, format="hf")
                 self._description += ", exported"
-            self._model = library.AutoModelForCausalLM.from_pretrained(
+            self._as_read = open_config(folder)[1]
+            self._model, self._loading = library.AutoModelForCausalLM.from_pretrained(
                 folder,
                 dtype=getattr(torch, dtype),
                 experts_implementation="eager",  # The default refuses widths that are unaligned.
                 trust_remote_code=False,
+                output_loading_info=True,
             )
         self._model.to(device).eval()
         self._config, self._device = stored.config, device
         self._taps: dict[str, Tensor] = {}
         self._inputs: dict[str, Tensor] = {}
+        self._tapped_branches: list[nn.Module] = []
         self._attach(stored.config)
 
     def describe(self) -> str:
         return self._description
+
+    def gradients(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        return {}
+
+    def disturbed(self, size: float, seed: int) -> contextlib.AbstractContextManager[None]:
+        return disturbed(self._tapped_branches, size, seed)
+
+    def decodes_like_a_full_pass(self, length: int) -> bool:
+        """It chooses the rotary table again in each call, and keeps keys of the earlier ones."""
+        prompt = pieces(length, cached=True)[0].stop
+        return all(
+            np.array_equal(first, last)
+            for one in self._as_read.branches(AttentionConfig)
+            if one.rope
+            for first, last in zip(
+                *(one.rope.table(one.head_dim, n) for n in (prompt, length)), strict=True
+            )
+        )
+
+    def unloaded_weights(self) -> list[Weight]:
+        detail = "transformers did not find it, and drew it at random"
+        return [Weight(key, math.inf, 0, detail) for key in sorted(self._loading["missing_keys"])]
+
+    def notes(self, length: int, *, cache_fails: bool) -> list[str]:
+        if not self.decodes_like_a_full_pass(length):
+            return [
+                "transformers' decoding is not compared: at this length, it changes the rotary "
+                "table between steps."
+            ]
+        limits = {mixer.dt_limit for mixer in self._config.branches(Mamba2Config)}
+        if cache_fails and limits - {Mamba2Config.dt_limit}:
+            return ["transformers 5.27 applies dt_limit in its scan, but not when it decodes."]
+        return []
 
     def _attach(self, config: ModelConfig) -> None:
         base = self._model.base_model
@@ -86,6 +125,7 @@ class Transformers:
         final_norm.register_forward_hook(lambda _, __, y: self._exchange("final_norm", y))
         for index, (layer, _) in enumerate(starts):
             for name, child, scale in self._branches(layer, index):
+                self._tapped_branches.append(child)
                 child.register_forward_hook(functools.partial(self._on_branch, name, scale))
                 for part in child.modules():
                     if type(part).__name__.endswith("Router"):

@@ -1,51 +1,64 @@
 """The JAX side: every run that a recording holds."""
 
-import dataclasses
-
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 
-from jaxmodel.config import Mamba1Config, Mamba2Config, ModelConfig
 from jaxmodel.config.ssm import MixerConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.console import track
 from jaxmodel.formats.stored import StoredModel
+from jaxmodel.layers.module import Branch
 from jaxmodel.model import Model, loss
-from jaxmodel.model.weights import from_stored, named_weights
+from jaxmodel.model.weights import named_weights
 from jaxmodel.sharding import mesh_sizes, target_platform
+from jaxmodel.sharding.explicit import as_auto
 from parity.recording import Recording
-from parity.sketches import GRADIENT_WIDTH, sketch, weight_sketches
-from parity.taps import Trace, joined, pieces, routers, trace_names
+from parity.sketches import GRADIENT_WIDTH, ROUNDINGS, sketch, weight_sketches
+from parity.taps import Trace, joined, pieces, tapped
+
+
+def runs_as_asked(model: Model, stored: StoredModel, dtype: str, mesh: Mesh | None) -> bool:
+    """Whether a live model already has the type, the mesh and the rotary tables to run with."""
+    same_tables = model.config.rope_seq_len == stored.config.rope_seq_len
+    return same_tables and model.dtype == dtype and model.mesh == as_auto(mesh)
 
 
 def _trace(model: Model, tokens: np.ndarray, *, cached: bool = False) -> Trace:
     cache = model.init_cache(*tokens.shape) if cached else None
     traces = []
     for piece in pieces(tokens.shape[1], cached=cached):
-        out = model(tokens[:, piece], cache=cache, taps=True)
-        cache, taps = out.cache, out.aux | {"logits": out.logits}
+        taps, cache = tapped(model, model.__call__, tokens[:, piece], cache)
         traces.append(
             {
-                name: np.asarray(taps[name], np.int32 if name.endswith("experts") else np.float32)
-                for name in trace_names(model.config)
+                name: np.asarray(tap, np.int32 if name.endswith("experts") else np.float32)
+                for name, tap in taps.items()
             }
         )
     return joined(traces)
 
 
-def _with_scan(config: ModelConfig, implementation: str, length: int) -> ModelConfig:
-    """Chunks so short that the input spans several, or the two scans would not differ."""
+def _with_scan(model: Model, implementation: str, length: int) -> Model:
+    """A copy that shares the weights, with chunks so short that the input spans several."""
     chunk_size = 2 ** max(length.bit_length() - 3, 0)
-    for kind in (Mamba2Config, Mamba1Config):
-        config = config.with_branches(kind, implementation=implementation, chunk_size=chunk_size)
-    return config
+    copy = jax.tree.map(lambda weight: weight, model)
+    for _, module in nnx.iter_modules(copy):
+        if isinstance(module, Branch) and isinstance(module.config, MixerConfig):
+            module.config = module.config.replace(
+                implementation=implementation, chunk_size=chunk_size
+            )
+    return copy
 
 
 @jax.jit
 @jax.grad
 def _gradient(model: Model, tokens: np.ndarray) -> jax.Array:
-    return loss(model, {"tokens": tokens}, train=False)[1]["cross_entropy"]
+    if type(model).__call__ is Model.__call__:  # The loss of training, which goes past `__call__`.
+        return loss(model, {"tokens": tokens}, train=False)[1]["cross_entropy"]
+    scores = jax.nn.log_softmax(jnp.asarray(model(tokens).logits)[:, :-1])
+    return -jnp.take_along_axis(scores, tokens[:, 1:, None], axis=-1).mean()
 
 
 def _gradient_sketches(model: Model, tokens: np.ndarray) -> dict[str, np.ndarray]:
@@ -58,23 +71,26 @@ def _gradient_sketches(model: Model, tokens: np.ndarray) -> dict[str, np.ndarray
 
 
 def record_runs(
-    stored: StoredModel, tokens: np.ndarray, *, dtype: str, mesh: Mesh | None, grads: bool
+    model: Model, stored: StoredModel, tokens: np.ndarray, *, grads: bool, own_rope_length: bool
 ) -> Recording:
-    config = stored.config
-    model = from_stored(stored, dtype=dtype, mesh=mesh)
-    runs = {"full": _trace(model, tokens)}
-    # A capacity depends on the length of the call, so there decoding is another function.
-    if not any(moe.router.capacity_factor for moe in routers(config).values()):
-        runs["decoding"] = _trace(model, tokens, cached=True)
-    gradients = _gradient_sketches(model, tokens) if grads else {}
-    del model  # One copy of the weights at a time.
-
-    scans = ["associative", "sequential"] if any(config.branches(MixerConfig)) else []
+    """`stored` holds the model's weights as they were before it took them in its type."""
+    runs = {"full": _trace(model, tokens), "decoding": _trace(model, tokens, cached=True)}
+    scans = ["associative", "sequential"] if any(stored.config.branches(MixerConfig)) else []
     for scan in track(scans, "scans"):
-        variant = dataclasses.replace(stored, config=_with_scan(config, scan, tokens.shape[1]))
-        runs[scan] = _trace(from_stored(variant, dtype=dtype, mesh=mesh), tokens)
+        runs[scan] = _trace(_with_scan(model, scan, tokens.shape[1]), tokens)
         del runs[scan]["logits"]  # They are most of a recording, and no scan comes after the norm.
 
+    mesh = model.mesh
     where = target_platform(mesh) + (f" ({mesh_sizes(mesh)})" if mesh else "")
-    description = f"JAX {jax.__version__} on {where}, {dtype}"
-    return Recording(config, dtype, description, tokens, runs, weight_sketches(stored), gradients)
+    return Recording(
+        config=stored.config,
+        dtype=model.dtype.name,
+        description=f"JAX {jax.__version__} on {where}, {model.dtype.name}",
+        tokens=tokens,
+        runs=runs,
+        weights=weight_sketches(stored),
+        gradients=_gradient_sketches(model, tokens) if grads else {},
+        rounded_weights={dtype: weight_sketches(stored, dtype) for dtype in ROUNDINGS},
+        assets=stored.assets,
+        own_rope_length=own_rope_length,
+    )

@@ -5,8 +5,10 @@ import functools
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 
 from jaxmodel import formats
+from jaxmodel.formats.stored import Assets
 from parity import Recording
 
 STORED = Path(__file__).parents[1] / "data" / "stored"
@@ -23,6 +25,13 @@ def model():
 def recording(*, grads=False):
     whole = Recording.load(RECORDING)
     return whole if grads else dataclasses.replace(whole, gradients={})
+
+
+def with_words(stored, words="abcdefghijklmnopqrstuvw"):
+    """The model with a tokenizer of these words, as the recording of version 2 has it."""
+    vocab = {word: number for number, word in enumerate(words)}
+    text = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "a")).to_str()
+    return dataclasses.replace(stored, assets=Assets((("tokenizer.json", text.encode()),)))
 
 
 def with_weights(stored, changes):

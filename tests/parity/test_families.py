@@ -15,16 +15,13 @@ from tests.parity.models import with_weights
 
 
 def against_transformers(folder, changes=None):
-    stored = with_weights(formats.open_model(folder), changes or {}).with_rope_length(
-        TOKENS.shape[1]
-    )
+    stored = with_weights(formats.open_model(folder), changes or {})
     trace = Bridge(torch_bridge.Model.from_stored(stored, device="cpu")).run(TOKENS)
     runs, sketches = {"full": trace, "decoding": trace}, weight_sketches(stored)
     made = parity.Recording(stored.config, "float32", "", TOKENS, runs, sketches, {})
     return parity.replay(made, folder, against="transformers")
 
 
-@pytest.mark.filterwarnings("ignore:longrope uses")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_tap_point_is_found_and_isolated(family, tmp_path):
     unlimited = (

@@ -1,4 +1,4 @@
-"""The stored format: every later release must open and replay these two fixtures."""
+"""The stored formats: every later release replays these recordings, and keeps a report's keys."""
 
 import contextlib
 import json
@@ -10,9 +10,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import parity
+from jaxmodel.config import LongRopeScaling, ModelConfig
 from jaxmodel.errors import InputError
+from jaxmodel.formats.folders import cast
 from parity import Recording
-from tests.parity.models import MODEL, RECORDING, model, recording
+from tests.parity.models import (
+    MODEL,
+    RECORDING,
+    STORED,
+    model,
+    nudged,
+    recording,
+    with_branch,
+    with_weights,
+    with_words,
+)
+from tests.support import random_stored
 
 CONTENT = RECORDING.read_bytes()
 
@@ -30,6 +44,49 @@ def test_version_1_replays_without_jax():
     assert report["passed"]
     assert report["gradients"]
     assert not report["weights"]
+
+
+def test_version_2_holds_the_tokenizer_and_the_rounded_weights():
+    path, sound = STORED / "recording-v2.safetensors", with_words(model())
+    report = parity.replay(path, cast(sound, "bfloat16"))
+    assert report.passed
+    assert report.gradients
+    assert {(weight.rounded_to, weight.tolerance) for weight in report.weights} == {
+        ("bfloat16", 1e-6)
+    }
+    assert parity.replay(path, with_words(sound, "ba")).first_fault.name == "tokenizer.vocabulary.0"
+
+
+def test_version_1_keeps_the_rotary_tables_that_it_ran_with():
+    """Then `max_length` chose the long factors, and today these few tokens would not."""
+    factors = {"short_factors": (1.0, 1.5), "long_factors": (2.0, 7.0)}
+    rope = {"scaling": LongRopeScaling(**factors, original_length=16)}
+    config = ModelConfig(
+        pattern="*",
+        hidden_size=8,
+        vocab_size=7,
+        max_length=64,
+        attention={"heads": 2, "rope": rope},
+    )
+    assert parity.replay(STORED / "recording-v1-longrope.safetensors", random_stored(config)).passed
+
+
+def key_paths(value, path=""):
+    if isinstance(value, dict):
+        return set().union(*(key_paths(item, f"{path}.{key}") for key, item in value.items()))
+    if isinstance(value, list):
+        return set().union(*(key_paths(item, f"{path}[]") for item in value))
+    return {path}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_report_keeps_the_keys_and_the_verdict_of_each_version(version):
+    stored = json.loads((STORED / f"report-v{version}.json").read_text())
+    faulty = with_weights(with_branch(model(), 4, norm_eps=1e-3), {"layers.3.mlp.up": nudged})
+    report = json.loads(parity.replay(recording(grads=True), faulty).to_json())
+    assert (stored["version"], report["version"]) == (version, 2)
+    assert key_paths(stored) <= key_paths(report)
+    assert report["first_fault"] == stored["first_fault"]
 
 
 def test_the_fixture_has_every_kind_of_branch_and_two_different_scans():

@@ -1,0 +1,89 @@
+"""The error allowed to each token and each gradient.
+
+One figure for each type does not serve every model: a norm of small values magnifies one token's
+rounding, and a deep stack of mixers all of it. So the candidate runs again with noise as large as
+rounding, and each limit rises to a multiple of what that noise did in the same place.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxmodel.console import track
+from parity import metrics
+from parity.recording import Recording
+from parity.taps import Candidate, Trace, tap_points
+
+NOISE = {"float32": 2**-20, "float16": 2**-11, "bfloat16": 2**-8}
+"""The largest error of one rounding. float32 also rounds each term of a sum, so it gets 16."""
+DRAWS = 8
+"""Of noise. The largest response counts."""
+MARGIN = 5
+"""On that response, for the draw that rounding itself makes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """A (batch, seq) array for each tap point, and a number for each weight's gradient."""
+
+    alone: dict[str, np.ndarray]
+    accumulated: dict[str, np.ndarray]
+    gradients: dict[str, float]
+
+
+def fixed_limits(recording: Recording, tolerance: float) -> Limits:
+    config, shape = recording.config, recording.tokens.shape
+    taps = list(tap_points(config))
+    return Limits(
+        {tap.name: np.full(shape, tolerance) for tap in taps},
+        {tap.name: np.full(shape, metrics.accumulated(tolerance, tap.depth)) for tap in taps},
+        dict.fromkeys(recording.gradients, metrics.accumulated(tolerance, 2 * len(config.stack))),
+    )
+
+
+def measured_limits(
+    recording: Recording,
+    candidate: Candidate,
+    dtype: str,
+    *,
+    alone: Trace,
+    plain: Trace,
+    gradients: Mapping[str, np.ndarray],
+) -> Limits:
+    """The limits for this model. The last three arguments are the candidate's own results."""
+    tokens, full, tolerance = recording.tokens, recording.runs["full"], metrics.TOLERANCES[dtype]
+    fixed, moved = fixed_limits(recording, tolerance), fixed_limits(recording, 0.0)
+
+    def keep_largest(largest: dict[str, np.ndarray], got: Trace, want: Trace) -> None:
+        for name in largest.keys() & got.keys():
+            largest[name] = np.fmax(largest[name], _finite(metrics.errors(got[name], want[name])))
+
+    for seed in track(range(DRAWS), "rounding"):
+        with candidate.disturbed(NOISE[dtype], seed):
+            keep_largest(moved.alone, candidate.run(tokens, inputs=full), alone)
+            keep_largest(moved.accumulated, candidate.run(tokens), plain)
+            again = candidate.gradients(tokens) if gradients else {}
+        for name, error in metrics.gradient_errors(again, gradients).items():
+            if name in moved.gradients:
+                moved.gradients[name] = max(moved.gradients[name], float(_finite(error)))
+
+    def for_outliers(limits: np.ndarray) -> np.ndarray:
+        """A layer whose typical token moves that far is imprecise, and that is a fault."""
+        return limits * tolerance / max(tolerance, np.median(limits))
+
+    return Limits(
+        {k: _raised(x, for_outliers(MARGIN * moved.alone[k])) for k, x in fixed.alone.items()},
+        {k: _raised(x, MARGIN * moved.accumulated[k]) for k, x in fixed.accumulated.items()},
+        {k: float(_raised(x, MARGIN * moved.gradients[k])) for k, x in fixed.gradients.items()},
+    )
+
+
+def _raised(fixed: np.ndarray | float, measured: np.ndarray | float) -> np.ndarray:
+    """An error as large as the value itself no longer grows with its cause, and has no limit."""
+    return np.where(measured < 1, np.maximum(fixed, measured), np.inf)
+
+
+def _finite(errors: np.ndarray | float) -> np.ndarray:
+    """An overflow excuses nothing."""
+    return np.where(np.isfinite(errors), errors, 0)

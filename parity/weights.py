@@ -1,0 +1,129 @@
+"""The weights on which two models differ, whether or not the input reaches them."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.console import track
+from jaxmodel.formats.equivalence import adapted, differences
+from jaxmodel.formats.stored import StoredModel
+from parity.metrics import ratio
+from parity.recording import Recording
+from parity.report import Weight
+from parity.settings import is_bridged
+from parity.sketches import ROUNDINGS, WEIGHT_WIDTH, rounded, sketch
+
+TOLERANCE = 1e-6
+"""A few steps of float32, which a conversion may take."""
+_SUMMATION_NOISE = 1e-12
+
+
+def rewritten_settings(reference: ModelConfig, candidate: ModelConfig) -> set[str]:
+    """The fields, such as `tied_head`, that an export's weights make up for, if no others differ.
+
+    A `rope_length` changes no weight, so it is no such other field.
+    """
+    unpinned = (one.replace(rope_length=None) for one in (reference, candidate))
+    for found in (differences(reference, candidate), differences(*unpinned)):
+        if all(map(is_bridged, found)):
+            return {one.setting.rpartition(".")[2] for one in found}
+    return set()
+
+
+def weight_differences(recording: Recording, candidate: StoredModel) -> list[Weight]:
+    """The weights that differ. One passes only if it is the other, rounded to a 16-bit type."""
+    ours, theirs = weight_specs(recording.config), weight_specs(candidate.config)
+    rewritten = bool(rewritten_settings(recording.config, candidate.config))
+    found = []
+    for name in track(list(ours | theirs), "weights"):
+        shapes = [specs[name].shape if name in specs else "absent" for specs in (ours, theirs)]
+        if shapes[0] != shapes[1] and not rewritten:
+            found.append(Weight(name, math.inf, TOLERANCE, f"{shapes[0]} and {shapes[1]}"))
+        elif weight := _compare(name, recording, candidate, rewritten=rewritten):
+            found.append(weight)
+    return found
+
+
+def _compare(
+    name: str, recording: Recording, candidate: StoredModel, *, rewritten: bool
+) -> Weight | None:
+    def recorded(dtype: str | None) -> np.ndarray:
+        sketches = recording.rounded_weights[dtype] if dtype else recording.weights
+        if rewritten:
+            return _as_exported(name, sketches, recording.config, candidate.config)
+        return sketches[name]
+
+    def own(dtype: str | None) -> np.ndarray:
+        model = _changed(candidate, lambda weight: rounded(weight, dtype))
+        if rewritten and name in recording.weights:
+            model = adapted(model, recording.config)
+        return sketch(model.read(name), WEIGHT_WIDTH)
+
+    ours, theirs = recorded(None), own(None)
+    error = _distance(theirs, ours)
+    if error <= TOLERANCE:
+        return Weight(name, error, TOLERANCE) if error > _SUMMATION_NOISE else None
+    for dtype in ROUNDINGS:
+        side, tolerance, coarser = "PyTorch", TOLERANCE, own(dtype)
+        if _distance(coarser, ours) <= TOLERANCE:
+            side, rest = "JAX", _distance(coarser, ours)
+        elif dtype in recording.rounded_weights:
+            rest = _distance(theirs, recorded(dtype))
+        elif np.array_equal(coarser, theirs):
+            # A recording of version 1 cannot tell rounding from any other change of its size.
+            rest, tolerance = error, float(ml_dtypes.finfo(dtype).eps)
+        else:
+            continue
+        if rest <= tolerance:
+            return Weight(name, rest, tolerance, f"{side}'s is rounded to {dtype}", dtype)
+    return Weight(name, error, TOLERANCE)
+
+
+def _changed(model: StoredModel, change: Callable[[np.ndarray], np.ndarray]) -> StoredModel:
+    return dataclasses.replace(model, read=lambda name: change(model.read(name)))
+
+
+def _as_exported(
+    name: str, sketches: dict[str, np.ndarray], ours: ModelConfig, theirs: ModelConfig
+) -> np.ndarray:
+    """The sketch of what `adapted` would make of the recorded weight. Sketches are linear."""
+    specs = weight_specs(ours)
+    if name not in specs:
+        empty = np.zeros(min(weight_specs(theirs)[name].size, WEIGHT_WIDTH))
+        return sketches["embedding"] if name == "head" else empty
+    if not name.endswith("_scale"):
+        return sketches[name]
+    zeros = StoredModel(ours, lambda name: np.zeros(specs[name].shape, np.float32))
+    return sketches[name] + sketch(adapted(zeros, theirs).read(name), WEIGHT_WIDTH)
+
+
+def _distance(got: np.ndarray, want: np.ndarray) -> float:
+    with np.errstate(invalid="ignore"):
+        return float(ratio(float(np.linalg.norm(got - want)), float(np.linalg.norm(want))))
+
+
+def explained(weight: Weight, reference: StoredModel, candidate: StoredModel) -> Weight:
+    """The difference with an exact account of it, which takes both models' values."""
+    if weight.detail:
+        return weight
+    if changed := rewritten_settings(reference.config, candidate.config):
+        detail = f"it does not make up for the change of {', '.join(sorted(changed))}"
+        return dataclasses.replace(weight, detail=detail) if weight.fails else weight
+    ours, theirs = (model.read(weight.name).astype(np.float32) for model in (reference, candidate))
+    if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
+        detail = "not all values are finite"
+    elif np.array_equal(np.sort(ours, None), np.sort(theirs, None)):
+        transposed = np.array_equal(ours.T, theirs)
+        detail = "transposed" if transposed else "the same values in another order"
+    else:
+        gaps = np.abs(ours - theirs)
+        worst = [int(index) for index in np.unravel_index(gaps.argmax(), gaps.shape)]
+        detail = (
+            f"{np.count_nonzero(gaps)} of {gaps.size} differ, by up to {gaps.max():.3g} at {worst}"
+        )
+    return dataclasses.replace(weight, detail=detail)
