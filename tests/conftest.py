@@ -2,6 +2,7 @@
 
 import os
 import signal
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,13 @@ from hypothesis import HealthCheck, settings
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-# The models are tiny, so LLVM's optimiser would take longer than they run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The models are tiny, so LLVM's optimiser would take longer than they run. The older code generator
+# compiles twice as fast, but a later XLA may lack its flag.
+# `XLA_FLAGS= pytest` tests XLA's defaults.
+_QUICK = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    _QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _QUICK)
 # Compiling is most of a test's time. Every worker, subprocess and clone shares one cache.
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE_HOME / "jaxmodel-tests" / "xla"))

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from jaxmodel import console
+from jaxmodel.config.sampling import not_finite
 from jaxmodel.errors import InputError
 from torch_bridge.model import Model
 from torch_bridge.scoring import Window, window_batches, window_sizes
@@ -66,10 +67,7 @@ def score_documents(
     for batch in console.track(batches(), "scoring", total=sum(1 for _ in batches())):
         total += _loss(model, batch)
         if not math.isfinite(total):
-            raise InputError(
-                "the loss is not finite; if the model overflows float16, use the dtype bfloat16 "
-                "or float32, and else check its weights for NaN"
-            )
+            raise not_finite(str(model.dtype).removeprefix("torch."))
     count = sum(len(ids) - 1 for ids in documents)
     loss = total / count
     return Score(math.exp(loss) if loss <= 700 else math.inf, loss, count)

@@ -75,7 +75,7 @@ class Record:
         stacks: For each array that stacks repeated layers, the names of its weights in order.
         started: The local time of the first start, which is what chat templates are told.
         ancestor: None for a run that began in version 1, which did not record it.
-        version: That of the file which this was read from.
+        model_v1: Only for a file of version 1: its model config before any upgrade.
     """
 
     config: RunConfig
@@ -84,7 +84,7 @@ class Record:
     order: Order
     started: datetime.datetime
     ancestor: Ancestor | None
-    version: int = RUN_VERSION
+    model_v1: ModelConfig | None = None
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], written: Callable[[], float]) -> Self:
@@ -94,7 +94,7 @@ class Record:
         if stored["version"] == 1:
             # Each start of such a run planned its order anew, read the clock, and wrote this file.
             started = datetime.datetime.fromtimestamp(written())
-            return cls(config, data, stacks, Order.fresh(config), started, None, version=1)
+            return cls(config, data, stacks, Order.fresh(config), started, None, config.model)
         started = datetime.datetime.fromisoformat(stored["started"])
         ancestor = stored["ancestor"] and Ancestor.from_dict(stored["ancestor"])
         return cls(config, data, stacks, Order.from_dict(stored["order"]), started, ancestor)

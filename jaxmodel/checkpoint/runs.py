@@ -20,8 +20,10 @@ from jaxmodel.checkpoint.errors import CheckpointRemoved
 from jaxmodel.checkpoint.record import RUN_VERSION, Record
 from jaxmodel.checkpoint.runs_weights import WeightReader
 from jaxmodel.checkpoint.storage import accessing, brief, is_passing, storage_path, write_whole
+from jaxmodel.config.training import CONFIG_VERSION
 from jaxmodel.errors import InputError, notice
 from jaxmodel.files import PathLike, decode_text, is_remote, parse_json, require_version
+from jaxmodel.formats.assets import ASSET_NAMES
 from jaxmodel.formats.native import upgrade_v1
 from jaxmodel.formats.stored import Assets, StoredModel
 
@@ -58,10 +60,15 @@ class RunFolder:
             record = Record.from_dict(stored, self._written)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{source} is damaged ({error}); repair or restore it") from None
-        if record.version == 1:
-            model = upgrade_v1(record.config.model, self.read_assets())
-            record = dataclasses.replace(record, config=record.config.replace(model=model))
-        return record
+        return self._upgraded(record) if record.model_v1 else record
+
+    def _upgraded(self, record: Record) -> Record:
+        config = record.config
+        # Only `--init` with no config took a model's losses as imported. It set no weight decay.
+        own_losses = config.optimizer.weight_decay > 0
+        model = upgrade_v1(config.model, self.read_assets(), own_losses=own_losses)
+        config = config.replace(model=model, version=CONFIG_VERSION)
+        return dataclasses.replace(record, config=config)
 
     def _written(self) -> float:
         with accessing(self):
@@ -80,8 +87,10 @@ class RunFolder:
 
     def read_assets(self) -> Assets:
         with accessing(self):
-            files = self._children("tokenizer")
-            return Assets(tuple((file.name, file.read_bytes()) for file in files))
+            files = {name: self.path / "tokenizer" / name for name in sorted(ASSET_NAMES)}
+            return Assets(
+                tuple((n, file.read_bytes()) for n, file in files.items() if file.exists())
+            )
 
     def checkpoint(self, step: int) -> epath.Path:
         return self.path / "checkpoints" / str(step)

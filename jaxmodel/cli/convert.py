@@ -94,11 +94,12 @@ def _write_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _with_tokenizer(stored: StoredModel, source: str) -> StoredModel:
+    from jaxmodel.formats.encoder import Encoder
     from jaxmodel.formats.retokenizing import with_tokenizer
-    from jaxmodel.formats.tokenizer import Tokenizer, load_assets
+    from jaxmodel.formats.tokenizer import load_assets
 
     assets = load_assets(source)
-    size, rows = Tokenizer(assets).vocab_size, stored.config.vocab_size
+    size, rows = Encoder(assets).stored_size, stored.config.vocab_size
     if size > rows:
         raise InputError(f"--tokenizer {source} has {size} tokens, and the model only {rows}")
     return dataclasses.replace(stored, assets=with_tokenizer(stored.assets, assets))

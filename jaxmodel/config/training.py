@@ -12,7 +12,7 @@ from jaxmodel.config.patterns import SYMBOLS
 from jaxmodel.errors import InputError, notice
 from jaxmodel.files import PathLike, read_text, require_version
 
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 
 Remat = Literal["none", "selective", "full"]
 
@@ -122,12 +122,23 @@ class RunConfig(Config):
             config = cls.from_dict(data)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+        if data.get("version", 1) == 1:
+            upgraded = config.model if model else _pinned(config.model)
+            config = config.replace(version=CONFIG_VERSION, model=upgraded)
         present = {branch.kind for layer in config.model.stack for branch in layer.branches}
         for symbol, kind in SYMBOLS.items():
             changed = getattr(config.model, kind) != getattr(ModelConfig, kind)
             if kind in keys and kind not in present and (changed or model):
                 notice(f"{path}: model.{kind} has no effect, since the pattern has no {symbol}")
         return config
+
+
+def _pinned(model: ModelConfig) -> ModelConfig:
+    """In version 1, which a file without a version is, `rope_length` is `max_length` by default."""
+    if model.rope_length or not model.length_scalings:
+        return model
+    original = min(scaling.original_length for scaling in model.length_scalings)
+    return model.replace(rope_length=model.max_length or original)
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:

@@ -99,7 +99,8 @@ class _Sampler:
             rows = self.epochs(sources[0], planned)[0][:samples]
         else:
             rows = self.blend(sources, samples, planned)
-        return rows.map(functools.partial(to_example, config=self.config))
+        masked = any(source.is_padded for source in sources)
+        return rows.map(functools.partial(to_example, config=self.config, masked=masked))
 
 
 def load_data(

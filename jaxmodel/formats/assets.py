@@ -13,9 +13,12 @@ ORIGIN = "origin.json"
 
 _ORIGIN_VERSION = 1
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+
 ASSET_NAMES = (
     ORIGIN,
     "added_tokens.json",
+    TOOL_TEMPLATE,
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
@@ -30,10 +33,10 @@ ASSET_NAMES = (
 
 def read_assets(folder: Path) -> Assets:
     """Those of the files that the folder has, byte for byte."""
-    paths = [folder / name for name in ASSET_NAMES]
+    paths = {name: folder / name for name in ASSET_NAMES}
     try:
-        present = [path for path in paths if path.is_symlink() or path.exists()]
-        return Assets(tuple((path.name, path.read_bytes()) for path in present))
+        present = {name: path for name, path in paths.items() if path.is_symlink() or path.exists()}
+        return Assets(tuple((name, path.read_bytes()) for name, path in present.items()))
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}; restore it") from None
 
@@ -42,6 +45,7 @@ def write_assets(assets: Assets, folder: Path) -> None:
     for name, data in assets.files:
         if name not in ASSET_NAMES:
             raise InputError(f"{name!r} is not one of a model's files: {', '.join(ASSET_NAMES)}")
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
 
 

@@ -76,7 +76,8 @@ def _replaceable(
         raise InputError(f"{path} holds Megatron's checkpoint {trained}; name a new folder")
     if names and not overwrite:
         raise InputError(f"{path} is not empty; name a new folder, or pass --overwrite")
-    own = (*_HEADS, *ASSET_NAMES, *(_MEGATRON_MODEL if _HEADS[1] in names else ()))
+    assets = (name.partition("/")[0] for name in ASSET_NAMES)
+    own = (*_HEADS, *assets, *(_MEGATRON_MODEL if _HEADS[1] in names else ()))
     old = [name for name in names if name in own or _WEIGHTS.fullmatch(name)]
     if old and not holds_model(target):
         raise InputError(

@@ -38,9 +38,17 @@ def read(folder: Path, settings: dict[str, Any], config: ModelConfig) -> StoredM
     return StoredModel(config, lambda name: np.array(tensors.read(name)), assets)
 
 
-def upgrade_v1(config: ModelConfig, assets: Assets) -> ModelConfig:
-    """What a config that was stored in version 1, beside these files, says in today's terms."""
-    return _upgrade_rope_length(config, imported="model_type" in read_origin(assets))
+def upgrade_v1(config: ModelConfig, assets: Assets, *, own_losses: bool = False) -> ModelConfig:
+    """What a config that was stored in version 1, beside these files, says in today's terms.
+
+    `own_losses` says that a user chose the weights of its losses, and no importer did.
+    """
+    origin = read_origin(assets)
+    if origin and not own_losses:
+        from jaxmodel.formats.hf.balance import upgrade_balance_weight  # It loads all the rules.
+
+        config = upgrade_balance_weight(config, origin)
+    return _upgrade_rope_length(config, imported="model_type" in origin)
 
 
 def _upgrade_rope_length(config: ModelConfig, *, imported: bool) -> ModelConfig:

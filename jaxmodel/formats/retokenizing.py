@@ -63,7 +63,7 @@ def _still_true(settings: dict[str, Any], holds: Callable[[int], bool]) -> dict[
 
 def _template_files(assets: Assets) -> dict[str, bytes]:
     """The chat template, in files that hold nothing else."""
-    files = {name: data for name, data in assets.files if name.startswith("chat_template.")}
+    files = {name: data for name, data in assets.files if "chat_template" in name}
     inline = asset_json(assets, "tokenizer_config.json").get("chat_template")
     if files or not inline:
         return files

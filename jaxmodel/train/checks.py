@@ -5,7 +5,10 @@ from jax.sharding import Mesh
 
 from jaxmodel.config import MoEConfig, RunConfig, count_parameters
 from jaxmodel.config._base import require
+from jaxmodel.config.presets import BYTE_VOCAB_SIZE
 from jaxmodel.errors import notice
+from jaxmodel.formats.stored import Assets
+from jaxmodel.formats.tokenizer import is_bytewise
 from jaxmodel.layers.weights import require_room
 from jaxmodel.sharding import make_mesh
 
@@ -70,6 +73,17 @@ def _check_room(config: RunConfig, mesh: Mesh | None) -> None:
     residuals = tokens // train.accumulation * len(model.stack) * model.hidden_size * 2
     what = f"the activations of a batch of {train.batch_size} x {train.seq_len} tokens"
     require_room(3 * 4 * tokens + residuals, mesh, what)
+
+
+def check_tokenizer(config: RunConfig, initial: Assets, chosen: Assets) -> None:
+    """A trained model that comes with no tokenizer is not fed bytes merely for want of one."""
+    size = config.model.vocab_size
+    guessed = is_bytewise(chosen) and not is_bytewise(initial) and config.data.tokenizer is None
+    require(
+        not guessed or size <= BYTE_VOCAB_SIZE,
+        f"the initial model has {size} tokens and no tokenizer, and the data is or would be "
+        "bytes; name its tokenizer, or 'bytes'",
+    )
 
 
 def check_options(

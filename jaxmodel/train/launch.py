@@ -84,6 +84,7 @@ def run(
             checks.check_options(config, profile, log_every, has_events=events is not None)
             origin = find_origin(config, folder, None if load is None else RunFolder(load), initial)
         require(len(set(hosts.gather(origin.step))) == 1, NOT_SHARED)
+        config = config.replace(model=origin.model or config.model)
         start, started, train = origin.step, _first_start(origin), config.train
         first_sample = origin.order.consumed(start)
         lag = start - first_sample / train.batch_size if count_samples else 0
@@ -103,6 +104,8 @@ def run(
                 started=started,
                 exclude=[path for path in (out, tensorboard) if path and not is_remote(path)],
             )
+            if origin.weights:
+                checks.check_tokenizer(config, origin.assets, data.assets)
             in_place = folder is not None and origin.folder is folder
             compare_runs(origin, config, data, in_place=in_place)
             output = Output(stack, folder, events, optimizer=save_optimizer)
@@ -112,7 +115,9 @@ def run(
         if origin.folder and origin.record:
             parts = {"optimizer": load_optimizer, "rng": load_rng}
             state = resume.restore_state(origin.folder, start, config, mesh, data.assets, **parts)
-            ancestor = origin.record.ancestor if in_place else ancestor_of(origin.folder)
+            ancestor = origin.record.ancestor
+            if ancestor and not in_place:
+                ancestor = ancestor_of(origin.folder)
         else:
             state, ancestor = _first_state(config, mesh, origin, initial, data.assets)
         source = origin.folder or initial

@@ -2,15 +2,19 @@
 
 import dataclasses
 import hashlib
+import warnings
 from collections.abc import Callable
 
 from jaxmodel.checkpoint.record import Ancestor, Order, Record
 from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.checkpoint.storage import accessing
-from jaxmodel.config import RunConfig
+from jaxmodel.config import ModelConfig, RunConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.data import Data
-from jaxmodel.errors import InputError, notice
+from jaxmodel.data.blend import parse_blend
+from jaxmodel.data.sources import open_data
+from jaxmodel.errors import InputError, Notice, notice
+from jaxmodel.files import local_path
 from jaxmodel.formats.equivalence import differences
 from jaxmodel.formats.megatron.writer import TRACKER
 from jaxmodel.formats.stored import Assets, StoredModel
@@ -20,6 +24,8 @@ from jaxmodel.train.errors import CannotResume
 from jaxmodel.train.initial import Initial, names_of
 
 _DATA_ORDER = ("train.seq_len", "train.seed", "data.split", "data.eod_id")
+# The same flags or keys gave these another value when run folders had version 1.
+_READ_ANEW = ("rope_length", "norm_group_size")
 _OWN_FILES = ("checkpoints", "tokenizer", "metrics.jsonl", "loss.png", "expert_load.png")
 # A folder is read as a run once it has a record, which would hide the model in it.
 _MODEL_FILES = ("config.json", TRACKER)
@@ -32,6 +38,7 @@ class Origin:
     Attributes:
         order: With this run's batch size from `step` on.
         folder: The run that has the checkpoint of `step`, if one is resumed, and `record` its own.
+        model: The run's own config, where it keeps that in place of the one that was asked for.
         weights: Otherwise those of the initial model, if there is one.
     """
 
@@ -40,6 +47,7 @@ class Origin:
     assets: Assets = dataclasses.field(default_factory=Assets)
     folder: RunFolder | None = None
     record: Record | None = None
+    model: ModelConfig | None = None
     weights: StoredModel | None = None
 
 
@@ -104,16 +112,20 @@ def _latest(folder: RunFolder) -> int | None:
 def _resumed(config: RunConfig, folder: RunFolder, step: int) -> Origin:
     record = folder.read_record()
     old, new = record.config.model, config.model
-    causes = [
-        f"model.{d.setting} was {d.ours} and is now {d.theirs}" for d in differences(old, new)
-    ]
+    order = record.order.resumed(step, config.train.batch_size)
+    origin = Origin(step, order, folder.read_assets(), folder, record)
+    found = differences(old, new)
+    if found and not record.ancestor and all(d.setting.endswith(_READ_ANEW) for d in found):
+        kept = ", ".join(f"{d.setting} = {d.ours}" for d in found)
+        notice(f"{folder} keeps the model that it was trained as, with {kept}")
+        return dataclasses.replace(origin, model=old)
+    causes = [f"model.{d.setting} was {d.ours} and is now {d.theirs}" for d in found]
     shapes = [{name: spec.shape for name, spec in weight_specs(c).items()} for c in (old, new)]
     if shapes[0] != shapes[1] or find_runs(old.stack) != find_runs(new.stack):
         causes += model_changes(old, new)
     if causes:
         raise CannotResume(folder, f"it is a run of another model: {causes[0]}")
-    order = record.order.resumed(step, config.train.batch_size)
-    return Origin(step, order, folder.read_assets(), folder, record)
+    return origin
 
 
 def _require_ancestor(origin: Origin, names: tuple[str, ...], digest: Callable[[], str]) -> None:
@@ -140,16 +152,37 @@ def compare_runs(origin: Origin, config: RunConfig, data: Data, *, in_place: boo
     found = run_changes(old.config, config)
     reordering = [found.pop(name) for name in _DATA_ORDER if name in found]
     if old.data != data.fingerprint:
-        if old.version == 1 and data.corrections and not any(n.startswith("data.") for n in found):
+        if old.model_v1 and (corrections := _corrections(old, config, data)):
+            reordering = [change for change in reordering if not change.startswith("data.")]
             notice(
                 f"{folder} keeps its weights, moments and step, and goes on with corrected data: "
-                + "; ".join(data.corrections)
+                + "; ".join(corrections)
             )
         else:
             reordering.append("the data or its tokenizer has changed")
     if reordering and in_place:
         raise CannotResume(folder, f"{reordering[0]}, so its place in the data would be lost")
-    if said := [*reordering, *model_changes(old.config.model, config.model), *found.values()]:
+    if said := [
+        *reordering,
+        *model_changes(old.model_v1 or old.config.model, config.model),
+        *found.values(),
+    ]:
         sample = origin.order.consumed(origin.step)
         place = f", so it goes on at sample {sample} of another order" if reordering else ""
         notice(f"since {folder} was saved, {'; '.join(said)}{place}")
+
+
+def _corrections(old: Record, config: RunConfig, data: Data) -> tuple[str, ...]:
+    """Why a run of version 1 cannot have its samples back, though its user changed nothing else."""
+    before = old.config.data
+    if before == config.data:
+        return data.corrections
+    names = [*parse_blend(before.paths)[0], *parse_blend(before.valid_paths)[0]]
+    if not all(local_path(name).exists() or local_path(f"{name}.idx").exists() for name in names):
+        return ()
+    try:
+        with warnings.catch_warnings(action="ignore", category=Notice):
+            open_data(before, data.assets, config.model.vocab_size, validate=False, cache_dir=None)
+    except InputError as error:
+        return (f"its own is refused now ({error})",)
+    return ()

@@ -23,6 +23,7 @@ _BATCH_TYPES = {
     "tokens": jnp.int32,
     "targets": jnp.int32,
     "weights": jnp.float32,
+    "mask": jnp.bool_,
     "segment_ids": jnp.int32,
     "positions": jnp.int32,
 }
@@ -35,12 +36,18 @@ _REDUCTIONS: dict[str, Callable] = {
 }
 
 
-def abstract_batch(config: RunConfig, *, mesh: Mesh | None = None) -> dict[str, Any]:
-    """The shapes and shardings of a batch of packed documents, for compiling ahead."""
+def abstract_batch(
+    config: RunConfig, *, mesh: Mesh | None = None, masked: bool = False
+) -> dict[str, Any]:
+    """The shapes and shardings of a batch of packed documents, for compiling ahead.
+
+    `masked` adds the padding mask that batches of chats have.
+    """
     shape = (config.train.batch_size, config.train.seq_len)
     placement = batch_sharding(mesh, shape[0])
     packed = config.data.reset_attention
     present = {"segment_ids": packed, "positions": packed or config.data.reset_positions}
+    present["mask"] = masked
     return {
         name: jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
         for name, dtype in _BATCH_TYPES.items()

@@ -18,6 +18,7 @@ from jaxmodel import InputError, ModelConfig, formats
 from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.cli.main import main
 from jaxmodel.data.indexed import write_indexed
+from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import byte_assets
 from tests.support import random_stored
 from tests.train.support import snapshot
@@ -168,3 +169,12 @@ def test_a_checkpoint_that_is_deleted_meanwhile_gives_way_to_the_next(monkeypatc
     assert main(["convert", "r", "out", "--dtype", "float32"]) == 0
     assert "checkpoints/2 was deleted while it was read" in capsys.readouterr().err
     assert formats.open_model("out").read("layers.1.moe.router").any()
+
+
+def test_a_template_for_tools_travels_with_the_model():
+    name = "additional_chat_templates/tool_use.jinja"
+    files = (*byte_assets().files, ("chat_template.jinja", b"plain"), (name, b"with tools"))
+    formats.write_model(dataclasses.replace(STORED, assets=Assets(files)), "tools")
+    assert main(["convert", "tools", "model", "--overwrite"]) == 0
+    tokenizer = formats.Tokenizer(formats.open_model("model").assets)
+    assert tokenizer.render_chat([], generation_prompt=False, tools=[{}]) == "with tools"

@@ -114,7 +114,6 @@ def test_a_row_knows_its_padding(tmp_path):
     assert row.tokens[mask].tolist() == encode_chat(chat("q", "a")).ids[:-1].tolist()
 
 
-@pytest.mark.xfail(strict=True, reason="the loader does not pass `masked` to `to_example` yet")
 def test_padding_is_masked_and_text_is_not(tmp_path):
     chats = write_lines(tmp_path / "a.jsonl", [{"messages": chat("q", "a")}])
     (tmp_path / "b.txt").write_text("the user asks")

@@ -104,3 +104,9 @@ def test_an_init_on_a_run_from_random_weights_is_refused(documents, tmp_path):
     run(run_config(documents, steps=1), tmp_path)
     with pytest.raises(InputError, match="started from random weights"):
         run(run_config(documents), tmp_path, init=random_stored(PLAIN))
+
+
+def test_a_trained_model_without_a_tokenizer_is_not_fed_bytes(train):
+    formats.write_model(random_stored(PLAIN.replace(vocab_size=300)), "m")
+    status, said = train("--init m --out a")
+    assert (status, "has 300 tokens and no tokenizer" in said) == (2, True)

@@ -130,7 +130,7 @@ def test_a_pair_stops_together_compiles_once_and_names_a_dead_peer(documents, tm
     pair = start("second")
     wait_for_steps(pair, out, saved + 2)
     pair[1].kill()
-    first, second = finish(pair[0], 1), finish(pair[1], -9)
+    first, _ = finish(pair[0], 1), finish(pair[1], -9)
     assert "Traceback" not in first
     assert re.search(f"error: another process has stopped.*checkpoint of step {saved}", first)
     # On a CPU, unlike a TPU or GPU, each process has its own key, and JAX stores only the first's.

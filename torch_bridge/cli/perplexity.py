@@ -36,7 +36,6 @@ def main(words: Sequence[str]) -> None:
     from torch_bridge.scoring import read_texts, window_sizes
 
     stored = _running.open_model(args)
-    prompting.check_rope_length(args.rope_length, stored.config)
     window, stride = window_sizes(stored.config, args.window, args.stride)
     tokenizer = prompting.open_tokenizer(args, stored.assets)
     documents, scored_bytes = [], 0

@@ -13,7 +13,7 @@ from jinja2 import nodes
 
 from jaxmodel.errors import InputError
 from jaxmodel.files import decode_text
-from jaxmodel.formats.assets import asset_json
+from jaxmodel.formats.assets import TOOL_TEMPLATE, asset_json
 from jaxmodel.formats.stored import Assets
 
 Message = dict[str, Any]
@@ -95,6 +95,8 @@ def _sources(assets: Assets) -> dict[str, str]:
         and item.get("name") in ("default", "tool_use")
         and isinstance(item.get("template"), str)
     }
+    if for_tools := assets.get(TOOL_TEMPLATE):
+        sources["tool_use"] = decode_text(for_tools, TOOL_TEMPLATE)
     if not sources.get("default"):
         raise InputError("the model has no chat template; give it plain text")
     return sources
