@@ -36,10 +36,11 @@ demo: setup
 test: setup
 	$(PYTEST)
 
-# The published models take about 14 GB, so nothing runs beside them.
+# The published models take about 14 GB, so nothing runs beside them. They and the gated norm get
+# the code that users get, in place of the tests' quickly compiled code.
 test-slow: setup
 	$(PYTEST) -m slow --ignore $(HUB_TESTS)
-	$(BIN)/pytest -m slow $(HUB_TESTS)
+	XLA_FLAGS= $(BIN)/pytest -m "" $(HUB_TESTS) tests/ssm/test_gated_norm.py
 
 test-tpu: .venv/.tpu
 	$(PYTEST) -m tpu_compiler

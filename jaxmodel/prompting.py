@@ -125,12 +125,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def check_rope_length(given: int | None, config: ModelConfig) -> None:
-    """Say so if `--rope-length` changes nothing in this model."""
-    if given and not config.length_scalings:
-        notice("--rope-length has no effect: the model has no longrope or dynamic scaling")
-
-
 def open_tokenizer(args: argparse.Namespace, assets: "Assets") -> "Tokenizer":
     """The tokenizer that `--tokenizer` names, or else the model's own."""
     from jaxmodel.formats.retokenizing import with_tokenizer

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxmodel.errors import InputError
 from jaxmodel.formats.assets import asset_json
-from jaxmodel.formats.chat.template import _sources as template_sources
+from jaxmodel.formats.chat.template import template_sources
 from jaxmodel.formats.encoder import Encoder
 from jaxmodel.formats.stored import Assets
 from parity.report import Setting

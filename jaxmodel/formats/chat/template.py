@@ -47,7 +47,8 @@ class ChatTemplate:
         sandbox = _sandbox()
         sandbox.globals["strftime_now"] = self._strftime
         try:
-            self._trees = {name: sandbox.parse(text) for name, text in _sources(assets).items()}
+            sources = template_sources(assets)
+            self._trees = {name: sandbox.parse(text) for name, text in sources.items()}
             self._templates = {name: sandbox.from_string(t) for name, t in self._trees.items()}
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise InputError(f"the model's chat template is not valid Jinja: {error}") from None
@@ -83,7 +84,8 @@ class ChatTemplate:
         return [self._strftime(form) for form in forms]
 
 
-def _sources(assets: Assets) -> dict[str, str]:
+def template_sources(assets: Assets) -> dict[str, str]:
+    """The text of the "default" template and, if there is one, of that for "tool_use"."""
     source: Any = decode_text(assets.get("chat_template.jinja") or b"", "the template")
     source = source or asset_json(assets, "tokenizer_config.json").get("chat_template")
     source = source or asset_json(assets, "chat_template.json").get("chat_template")

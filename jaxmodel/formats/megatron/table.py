@@ -226,7 +226,7 @@ DATA = (
     Flag("--train-data-path", "training data, in place of the two above", WORDS),
     Flag("--valid-data-path", "its validation data", WORDS),
     Flag("--handler-name", "`--data-path` is raw text", choice("GeneralPretrainHandler")),
-    Flag("--data-cache-path", "where that text is kept as tokens", TEXT),
+    Flag("--data-cache-path", "where text is kept as tokens, and large orders of samples", TEXT),
     Flag("--reset-attention-mask", "neither attention nor Mamba state crosses a document's end"),
     Flag("--reset-position-ids", "positions restart; rotary ones need the flag above too"),
     Flag("--eod-mask-loss", "no loss where the input token ends a document"),
