@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.harness import Row, figure
 from jaxmodel.config.training import DataConfig
 from jaxmodel.data import batches, load_data
+from jaxmodel.data.blend import Blend
 
 SEQ_LEN, BATCH = 2048, 64
 
@@ -61,6 +62,17 @@ def measure(title: str, paths: tuple[str, ...], tokens: int) -> Iterator[Row]:
     yield figure(f"{title}: reading", rate / 1e6, "M tokens/s")
 
 
+def blend_start() -> Row:
+    weights = np.geomspace(1, 4e4, 100).tolist()  # The least share is 2.5e-6.
+    times = []
+    for position in np.linspace(10**8, 5 * 10**8 - 1, 9).astype(int).tolist():
+        began = time.perf_counter()
+        Blend(weights, 5 * 10**8)[position]
+        times.append(time.perf_counter() - began)
+    title = "A blend of 100 uneven sources, 500 million samples: slowest of 9 starts"
+    return figure(title, max(times), "s")
+
+
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         small = sparse_pair(Path(folder, "small"), 10**8)
@@ -69,3 +81,4 @@ def rows() -> Iterator[Row]:
         yield from measure("1 billion tokens", (large,), 10**9)
         blend = tuple(word for weight in range(1, 11) for word in (str(weight), small))
         yield from measure("1 billion tokens, blended from 10 files", blend, 10**9)
+    yield blend_start()
