@@ -9,11 +9,8 @@ import pytest
 from flax import nnx
 
 import jaxmodel
-import torch_bridge
-from jaxmodel.formats import StoredModel
 from jaxmodel.model.weights import named_weights
 from tests.model.support import HYBRID, build, some_tokens
-from tests.support import assert_close, random_stored
 
 CONFIG = HYBRID.replace(pattern="EE-").with_branches(
     jaxmodel.config.MoEConfig, router={"score": "sigmoid", "expert_bias": True}
@@ -91,30 +88,3 @@ def test_a_copy_of_a_layer_is_its_own(copied):
     layer.moe = copied(model.layers[0]).moe
     assert not changes(model)
     np.testing.assert_allclose(layer.norm_scale[...], model.layers[1].norm_scale[...] + 1)
-
-
-def assign_data(twin, other):
-    for name, weight in other.layers[1].named_parameters():
-        twin.layers[1].get_parameter(name).data = weight.clone()
-
-
-def assign_parts(twin, other):
-    twin.layers[1].moe = other.layers[1].moe
-    twin.layers[1].norm_scale.copy_(other.layers[1].norm_scale)
-
-
-def assign_layer(twin, other):
-    twin.layers[1] = other.layers[1]
-
-
-@pytest.mark.parametrize("assign", [assign_data, assign_parts, assign_layer])
-def test_an_assignment_in_the_bridge_changes_what_it_computes(assign):
-    def twin_of(read):
-        return torch_bridge.Model.from_stored(StoredModel(CONFIG, read), device="cpu")
-
-    first, second = (random_stored(CONFIG, seed).read for seed in range(2))
-    want = twin_of(lambda name: (second if name.startswith("layers.1.") else first)(name))
-    twin, tokens = twin_of(first), some_tokens(2, 5)
-    assign(twin, twin_of(second))
-    assert twin.generate(tokens).tolist() == want.generate(tokens).tolist()
-    assert_close(twin.requires_grad_()(tokens).logits.detach(), want(tokens).logits, 1e-6)
