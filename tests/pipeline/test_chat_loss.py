@@ -236,6 +236,23 @@ def test_typed_control_tokens_stay_text(tmp_path):
     assert tokenizer.decode(ids, special=True).count("<|end|>") == 5 + 6
 
 
+def test_an_answer_keeps_a_special_token_that_the_template_does_not_know(tmp_path):
+    library = tokenizers.Tokenizer.from_str(chat_assets(chats.PLAIN).get("tokenizer.json").decode())
+    library.add_special_tokens(["<|plan|>"])
+    assets = chats.with_template(library, chats.PLAIN)
+    ((ids, weights),) = chats.samples(tmp_path, assets, [user("<|plan|>"), answer("<|plan|>A")])
+    plan = library.token_to_id("<|plan|>")
+    assert [weight for i, weight in zip(ids, weights, strict=True) if i == plan] == [1]
+
+
+def test_an_answer_cannot_open_the_turn_of_a_role_whose_token_is_built(tmp_path):
+    template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    assets = chat_assets(template + "{# <|system|> <|tool|> #}")
+    tokens = Tokenizer(assets).encode("<|system|><|tool|>", special=False)
+    ((ids, _),) = chats.samples(tmp_path, assets, [user("Q"), answer("<|system|><|tool|>")])
+    assert (len(tokens), set(tokens) & set(ids)) == (2, set())
+
+
 def spaced_library():
     """Like Llama 2's: it puts a space first, and its tokens may hold spaces."""
     pieces = [*sorted(set("▁\n0:QA12usernait")), "▁A", "<unk>"]

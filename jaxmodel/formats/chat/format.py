@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from jaxmodel.formats.chat.escaping import MARK, Escaper, unescaping
-from jaxmodel.formats.chat.forms import QUESTION, TEXT, Forms, Shape, text_of
+from jaxmodel.formats.chat.forms import CALL, QUESTION, TEXT, Forms, Shape, text_of
 from jaxmodel.formats.chat.template import ChatTemplate, Message, Variables
 from jaxmodel.formats.encoder import Encoder, encode_texts
 
@@ -29,8 +29,8 @@ class ChatFormat:
     """A tokenizer with its chat template.
 
     Control tokens are the special ones, and the other added tokens that the template writes. Inside
-    a message they are text. The exception is the markup with which the template has an assistant
-    think or call a tool, such as `<think>`, in the assistant's own messages.
+    a message they are text. An assistant's own messages keep its markup, such as `<think>`: all
+    but the tokens that frame a turn.
 
     Attributes:
         stops: The id of each stop token, by its text. The one that ends a document comes first.
@@ -56,14 +56,21 @@ class ChatFormat:
 
     @functools.cached_property
     def _escape_answer(self) -> Escaper:
-        """It spares the template's tokens, but for those that end a turn or begin one."""
+        """It escapes only the tokens that end a turn or begin one, and the named ones."""
         written = self._forms("{}").written
         talk = [QUESTION, Shape("assistant").example(), QUESTION]
         asked = written(talk, prompt=False)
         prompt = written(talk, prompt=True).partition(TEXT)[2]
         between = asked.partition(TEXT)[2]
         header = prompt.removeprefix(between)
-        markup = {t for t in self._written if t not in between and not header.startswith(t)}
+        # A template may build a role's token from pieces, so that it is not among the written ones.
+        roles = (
+            [Shape("system").example(), QUESTION],
+            [QUESTION, CALL.example(), Shape("tool").example()],
+        )
+        framing = "".join([asked, prompt, *(written(each, prompt=False) for each in roles)])
+        unused = {t for t in self._control if t not in framing}
+        markup = {t for t in self._written | unused if not (t in between or header.startswith(t))}
         return Escaper(self._control - (markup - {*self.stops, *self._encoder.named.values()}))
 
     def prepare(self, messages: Sequence[Message], variables: Variables) -> Prepared:
