@@ -42,7 +42,8 @@ def _tokenizer(assets: Assets) -> dict[str, Any]:
     tokens = {number: text for text, number in backend.get_vocab().items()}
     templates: dict[str, str] = {}
     with contextlib.suppress(InputError):  # It has none.
-        templates = template_sources(assets)
+        # Jinja drops a last line end, which editors add.
+        templates = {k: v.removesuffix("\n") for k, v in template_sources(assets).items()}
     used = "".join(templates.values())
     return {
         "vocabulary": dict(sorted(tokens.items())),

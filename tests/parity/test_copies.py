@@ -24,6 +24,7 @@ from jaxmodel.formats.folders import cast
 from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import byte_assets
 from parity.cli import main
+from parity.text import text_differences
 from tests.parity.models import model, recording, with_branch, with_weights
 from tests.support import random_stored
 
@@ -210,3 +211,11 @@ def test_transformers_past_the_length_at_which_its_tables_start_to_change(recwar
     report = parity.assert_close(DYNAMIC, tokens=TOKENS, against="transformers")
     assert "changes the rotary table" in report.notes[0]
     assert "jax decoding" in report.points[-1].errors
+
+
+def test_a_templates_last_line_end_is_no_difference():
+    def ending(end):
+        return Assets((*byte_assets().files, ("chat_template.jinja", b"{{ messages }}" + end)))
+
+    assert not text_differences(ending(b""), ending(b"\n"))
+    assert text_differences(ending(b""), ending(b"\n\n"))
