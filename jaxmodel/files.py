@@ -24,6 +24,11 @@ def local_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def real_path(path: PathLike) -> Path:
+    """The absolute path with links followed. Unlike in `Path.resolve`, a loop raises nothing."""
+    return Path(os.path.realpath(local_path(path)))
+
+
 def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
 

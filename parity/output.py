@@ -5,7 +5,7 @@ import os
 import uuid
 
 from jaxmodel.errors import InputError
-from jaxmodel.files import PathLike, is_remote, local_path
+from jaxmodel.files import PathLike, is_remote, local_path, real_path
 
 
 def require_writable(path: PathLike, mark: bytes) -> None:
@@ -30,7 +30,7 @@ def require_writable(path: PathLike, mark: bytes) -> None:
 
 def write_file(path: PathLike, content: bytes, mark: bytes) -> None:
     require_writable(path, mark)
-    target = local_path(path).resolve()
+    target = real_path(path)
     scratch = target.with_name(f".{uuid.uuid4().hex[:8]}.partial")
     try:
         scratch.write_bytes(content)

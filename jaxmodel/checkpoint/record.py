@@ -75,6 +75,7 @@ class Record:
         stacks: For each array that stacks repeated layers, the names of its weights in order.
         started: The local time of the first start, which is what chat templates are told.
         ancestor: None for a run that began in version 1, which did not record it.
+        schedule_lag: The steps by which the schedule is behind, where it counts samples.
         model_v1: Only for a file of version 1: its model config before any upgrade.
     """
 
@@ -84,6 +85,7 @@ class Record:
     order: Order
     started: datetime.datetime
     ancestor: Ancestor | None
+    schedule_lag: float = 0
     model_v1: ModelConfig | None = None
 
     @classmethod
@@ -94,10 +96,11 @@ class Record:
         if stored["version"] == 1:
             # Each start of such a run planned its order anew, read the clock, and wrote this file.
             started = datetime.datetime.fromtimestamp(written())
-            return cls(config, data, stacks, Order.fresh(config), started, None, config.model)
+            return cls(config, data, stacks, Order.fresh(config), started, None, 0, config.model)
         started = datetime.datetime.fromisoformat(stored["started"])
         ancestor = stored["ancestor"] and Ancestor.from_dict(stored["ancestor"])
-        return cls(config, data, stacks, Order.from_dict(stored["order"]), started, ancestor)
+        order, lag = Order.from_dict(stored["order"]), float(stored.get("schedule_lag", 0))
+        return cls(config, data, stacks, order, started, ancestor, lag)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -107,5 +110,6 @@ class Record:
             "order": self.order.to_dict(),
             "started": self.started.isoformat(timespec="seconds"),
             "ancestor": self.ancestor and self.ancestor.to_dict(),
+            "schedule_lag": self.schedule_lag,
             "stacks": self.stacks,
         }

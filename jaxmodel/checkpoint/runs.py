@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import os
 from collections.abc import Iterator
 
@@ -64,8 +65,9 @@ class RunFolder:
 
     def _upgraded(self, record: Record) -> Record:
         config = record.config
-        # Only `--init` with no config took a model's losses as imported. It set no weight decay.
-        own_losses = config.optimizer.weight_decay > 0
+        # Only `--init` with no config took a model's losses as imported. It had this optimiser.
+        adam = config.optimizer
+        own_losses = adam.weight_decay > 0 or not math.isclose(adam.min_lr, adam.lr / 10)
         model = upgrade_v1(config.model, self.read_assets(), own_losses=own_losses)
         config = config.replace(model=model, version=CONFIG_VERSION)
         return dataclasses.replace(record, config=config)
@@ -107,18 +109,13 @@ class RunFolder:
         checkpoint = self.checkpoint(step)
         if (checkpoint / COMMIT_FILE).exists():
             return True
-        try:
-            committed = json.loads((checkpoint / _METADATA).read_bytes())["commit_timestamp_nsecs"]
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-            return False
-        return bool(committed) and (checkpoint / _MANIFEST).exists()
+        return bool(_is_committed(checkpoint)) and (checkpoint / _MANIFEST).exists()
 
     def require_no_doubt(self) -> None:
         """Refuse a checkpoint that has arrays, but nothing to say whether it was finished."""
         for checkpoint in map(self.checkpoint, self.steps(whole=False)):
             with accessing(self):
-                doubtful = not (checkpoint / _METADATA).exists()
-                doubtful = doubtful and (checkpoint / _MANIFEST).exists()
+                doubtful = _is_committed(checkpoint) is None and (checkpoint / _MANIFEST).exists()
             if doubtful:
                 raise InputError(
                     f"{checkpoint} has lost its {COMMIT_FILE}, and may be whole; "
@@ -134,6 +131,9 @@ class RunFolder:
         return latest
 
     def delete(self, step: int) -> None:
+        if os.path.islink(self.checkpoint(step)):  # What it leads to is kept somewhere else.
+            self.checkpoint(step).unlink()
+            return
         # In this order, a half-deleted checkpoint neither counts as whole nor leaves a doubt.
         for name in (COMMIT_FILE, _MANIFEST):
             (self.checkpoint(step) / name).unlink(missing_ok=True)
@@ -163,6 +163,14 @@ class RunFolder:
         folder = self.path / name
         children = folder.iterdir() if folder.exists() else ()
         return sorted(c for c in children if c != folder and not c.name.startswith("."))
+
+
+def _is_committed(checkpoint: epath.Path) -> bool | None:
+    """What the metadata says, or None if it is lost or damaged."""
+    try:
+        return bool(json.loads((checkpoint / _METADATA).read_bytes())["commit_timestamp_nsecs"])
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
 
 
 def open_run(path: PathLike, *, step: int | None = None) -> StoredModel:

@@ -71,10 +71,16 @@ class Saver:
             self._delete_old(step, self._keep)
 
     def _delete_old(self, newest: int, keep: int) -> None:
-        try:
+        with self._tidying():
             unfinished = [step for step in self._folder.steps(whole=False) if step < newest]
             for old in (*unfinished, *self._folder.steps()[:-keep]):
-                self._folder.delete(old)
+                with self._tidying():
+                    self._folder.delete(old)
+
+    @contextlib.contextmanager
+    def _tidying(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # Whatever the storage raises, this is not worth a run.
             notice(f"an old checkpoint stays in {self._folder} until the next save: {brief(error)}")
 

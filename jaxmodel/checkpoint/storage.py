@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from jaxmodel.errors import InputError, missing_extra
-from jaxmodel.files import PathLike, is_remote, local_path
+from jaxmodel.files import PathLike, is_remote, real_path
 
 _PASSING_CODES = (
     *("ABORTED", "DEADLINE_EXCEEDED", "UNAVAILABLE"),
@@ -21,7 +21,7 @@ def storage_path(path: PathLike) -> epath.Path:
     if not os.fspath(path):
         raise InputError("the folder's name is empty; name a folder")
     if not is_remote(path):
-        return epath.Path(local_path(path).resolve())
+        return epath.Path(real_path(path))
     scheme, _, rest = os.fspath(path).partition("://")
     if scheme != "gs" or not rest.strip("/").partition("/")[2]:
         raise InputError(f"{path} is neither a local folder nor like gs://bucket/folder")

@@ -14,6 +14,7 @@ from jaxmodel.files import local_path
 from jaxmodel.formats.folders import enclosing_run
 from jaxmodel.formats.megatron.checkpoint import detect, progress
 from jaxmodel.formats.megatron.flags import Flags
+from jaxmodel.formats.megatron.omissions import omitted
 from jaxmodel.formats.megatron.vocabulary import resized
 from jaxmodel.formats.stored import StoredModel
 
@@ -24,12 +25,6 @@ _MODEL_FILE = re.compile(
     r"config\.json|release|\.metadata|_METADATA|(latest_checkpointed|iter|mp_rank)_.+"
     r"|.+\.(safetensors|bin|pt)"
 )
-# Scripts often give these flags their default value, which then is no omission.
-_PLAIN_SETTINGS = {
-    "norm.eps": "norm_epsilon",
-    "norm_eps": "norm_epsilon",
-    "rope.base": "rotary_base",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +81,7 @@ class Start:
         initial = Initial(
             functools.partial(_initial_model, load.name, config.model, words),
             names_of(load.name),
-            stated=tuple(setting for setting, key in _PLAIN_SETTINGS.items() if flags.given(key)),
+            omitted=functools.partial(omitted, flags),
             progress=functools.partial(self._progress, load.name, config),
         )
         return {"init": initial}

@@ -9,7 +9,7 @@ from jaxmodel.cli import _sources
 from jaxmodel.config import count_parameters
 from jaxmodel.console import Parser, positive_int, say
 from jaxmodel.errors import InputError
-from jaxmodel.files import local_path
+from jaxmodel.files import real_path
 from jaxmodel.formats import folders
 from jaxmodel.formats.megatron.experts import Form
 from jaxmodel.formats.megatron.model import Trainer
@@ -28,7 +28,7 @@ _WRITE_OPTIONS = {
 def main(words: list[str]) -> None:
     args = _parser().parse_args(words)
     options = _write_options(args)
-    source, dest = (local_path(path).resolve() for path in (args.source, args.dest))
+    source, dest = real_path(args.source), real_path(args.dest)
     if args.overwrite and not folders.is_run(source) and source in (dest, dest / "release"):
         raise InputError(f"replacing {args.dest} would delete {args.source}; name a new folder")
     on_newest_checkpoint(lambda: _convert(args, options))

@@ -90,7 +90,7 @@ def main(words: list[str]) -> int:
         "check_finite": not flags.no_check_for_nan_in_loss_and_grad,
         "save_optimizer": not (start.save and flags.no_save_optim),
         "cache_dir": flags.data_cache_path,
-        "count_samples": bool(flags.train_samples),
+        "samples": flags.train_samples or None,
     }
     devices = args.devices
     if not args.dry_run:

@@ -117,9 +117,10 @@ def _given(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _fine_tuning_config(model: ModelConfig) -> RunConfig:
+def _fine_tuning_config(model: ModelConfig, run: Record | None) -> RunConfig:
     """Gentle settings, for a model that comes with none."""
-    length = min(TrainConfig.seq_len, model.max_length or TrainConfig.seq_len)
+    fitting = min(TrainConfig.seq_len, model.max_length or TrainConfig.seq_len)
+    length = run.config.train.seq_len if run else fitting
     return RunConfig(
         model=model,
         train=TrainConfig(steps=_FINE_TUNING_STEPS, seq_len=length, save_every=100),
@@ -169,12 +170,13 @@ def _config(args: argparse.Namespace, model: ModelConfig | None, run: Record | N
     elif args.config is not None:
         config = RunConfig.from_toml(args.config, model=model)
     elif args.init is not None and model:
-        config = _fine_tuning_config(model)
+        config = _fine_tuning_config(model, run)
     elif run:
         config = run.config
     else:
         raise InputError(
-            "say what to train: give --preset NAME, --config FILE.toml or --init MODEL"
+            f"{args.out} holds no checkpoint to go on from, so say what to train: "
+            "give --preset NAME, --config FILE.toml or --init MODEL"
         )
     config = _with_flags(config, args)
     config.mesh.check(config.model)
@@ -185,6 +187,8 @@ def _run_to_resume(out: str) -> Record | None:
     from jaxmodel.checkpoint.runs import RunFolder  # Its storage library would slow `--help`.
 
     folder = RunFolder(out)
+    if folder.has_record():
+        folder.require_no_doubt()
     return folder.read_record() if folder.has_checkpoint() else None
 
 
@@ -218,12 +222,13 @@ def main(words: list[str]) -> int:
         with _runtime.on_all_hosts():
             config = _config(args, open_config(args.init)[1], None)
 
-    from jaxmodel.train.initial import ALL, Initial
+    from jaxmodel.train.initial import Initial
 
+    # The config was made from the initial model's own, so each change to it is meant.
     state = _runtime.train(
         config,
         args.out,
-        init=None if args.init is None else Initial.of(args.init, stated=ALL),
+        init=None if args.init is None else Initial.of(args.init, omitted=lambda *_: []),
         tensorboard=args.tensorboard,
         log_every=args.log_every,
         profile=args.profile,

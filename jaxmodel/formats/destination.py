@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from jaxmodel.errors import InputError
-from jaxmodel.files import PathLike, is_remote, local_path
+from jaxmodel.files import PathLike, is_remote, real_path
 from jaxmodel.formats.assets import ASSET_NAMES
 from jaxmodel.scratch import is_scratch, scratch_folder
 
@@ -17,8 +17,15 @@ _WEIGHTS = re.compile(
     r"(model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _MEGATRON_MODEL = ("release", "flags.txt")
-_MEGATRON_RUN = re.compile(r"iter_[0-9]+|mp_rank_[0-9_]+|.+\.distcp")
+MEGATRON_RUN = re.compile(r"iter_[0-9]+|mp_rank_[0-9_]+|.+\.distcp")
+_ASSET_FOLDERS = {os.path.dirname(name) for name in ASSET_NAMES} - {""}
 _RUN_EXPORT = re.compile(r"hf_[0-9]+")
+
+
+def holds_run(folder: Path) -> bool:
+    """Other tools write a `run.json` too, so that alone is not enough."""
+    ours = any(os.path.exists(folder / name) for name in ("checkpoints", "metrics.jsonl", ".lock"))
+    return ours and os.path.isfile(folder / "run.json")
 
 
 def run_export(run: Path, step: int) -> Path:
@@ -37,9 +44,9 @@ def model_folder(
     if not os.fspath(path) or is_remote(path):
         raise InputError(f"name a folder on a local or mounted disk, not {os.fspath(path)!r}")
     try:
-        target = local_path(path).resolve()
+        target = real_path(path)
         _require_outside_runs(path, target)
-        if not target.exists():
+        if not os.path.lexists(target):
             with scratch_folder(target.parent) as scratch:
                 (scratch / "new").mkdir()
                 yield scratch / "new"
@@ -56,13 +63,19 @@ def model_folder(
 
 def _require_outside_runs(path: PathLike, target: Path) -> None:
     for folder in (target, *target.parents):
-        # Other tools write a run.json too.
-        ours = any((folder / name).exists() for name in ("checkpoints", "metrics.jsonl", ".lock"))
-        if not (ours and (folder / "run.json").is_file()):
-            continue
-        if not (folder == target.parent and _RUN_EXPORT.fullmatch(target.name)):
+        is_export = folder == target.parent and _RUN_EXPORT.fullmatch(target.name)
+        if holds_run(folder) and not is_export:
             place = "a training run" if folder == target else f"inside the training run {folder}"
             raise InputError(f"{path} is {place}; name a folder outside it")
+
+
+def _entries(folder: Path) -> Iterator[str]:
+    """What moves as one. A folder of templates does not, since a user's own may lie in it."""
+    for child in sorted(folder.iterdir()):
+        if child.name in _ASSET_FOLDERS and child.is_dir():
+            yield from (f"{child.name}/{name}" for name in sorted(os.listdir(child)))
+        elif not is_scratch(child):
+            yield child.name
 
 
 def _replaceable(
@@ -71,13 +84,12 @@ def _replaceable(
     """The names of the model that is in the folder, if any."""
     if not target.is_dir():
         raise InputError(f"{path} is a file; name a folder")
-    names = sorted(child.name for child in target.iterdir() if not is_scratch(child))
-    if trained := next(filter(_MEGATRON_RUN.fullmatch, names), None):
+    names = list(_entries(target))
+    if trained := next(filter(MEGATRON_RUN.fullmatch, names), None):
         raise InputError(f"{path} holds Megatron's checkpoint {trained}; name a new folder")
     if names and not overwrite:
         raise InputError(f"{path} is not empty; name a new folder, or pass --overwrite")
-    assets = (name.partition("/")[0] for name in ASSET_NAMES)
-    own = (*_HEADS, *assets, *(_MEGATRON_MODEL if _HEADS[1] in names else ()))
+    own = (*_HEADS, *ASSET_NAMES, *(_MEGATRON_MODEL if _HEADS[1] in names else ()))
     old = [name for name in names if name in own or _WEIGHTS.fullmatch(name)]
     if old and not holds_model(target):
         raise InputError(
@@ -88,7 +100,7 @@ def _replaceable(
 
 def _exchange(path: PathLike, target: Path, old: list[str], scratch: Path) -> None:
     """Move the old model out and the new one in, or else leave all as it was."""
-    new = sorted(os.listdir(scratch / "new"), key=_HEADS.__contains__)
+    new = sorted(_entries(scratch / "new"), key=_HEADS.__contains__)
     for name in new:
         if name not in old and os.path.lexists(target / name):
             raise InputError(
@@ -98,12 +110,12 @@ def _exchange(path: PathLike, target: Path, old: list[str], scratch: Path) -> No
         for file in filter(Path.is_file, (scratch / "new").rglob("*")):
             with file.open("rb") as written:
                 os.fsync(written.fileno())
-    (scratch / "old").mkdir()
     leaving = sorted(old, key=_HEADS.__contains__, reverse=True)
     moves = [(target / name, scratch / "old" / name) for name in leaving]
     moves += [(scratch / "new" / name, target / name) for name in new]
     with contextlib.ExitStack() as undo:
         for source, place in moves:
+            place.parent.mkdir(parents=True, exist_ok=True)
             undo.callback(_move_back, place, source)
             source.rename(place)
         undo.pop_all()

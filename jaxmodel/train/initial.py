@@ -15,24 +15,29 @@ from jaxmodel.config import ModelConfig
 from jaxmodel.config._base import require
 from jaxmodel.config.overlay import overlaid, stated_keys
 from jaxmodel.config.weights import weight_specs
-from jaxmodel.errors import notice
-from jaxmodel.files import PathLike, is_remote, local_path
-from jaxmodel.formats.equivalence import differences
+from jaxmodel.errors import InputError, notice
+from jaxmodel.files import PathLike, is_remote, real_path
+from jaxmodel.formats.equivalence import Difference, differences
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.model import Model
 from jaxmodel.model.weights import from_stored
 from jaxmodel.train.changes import model_changes
 
-ALL = ("",)
-"""As `Initial.stated`: the config was made from the model's own, so each change is meant."""
-
 _PROBES = 64
+
+Omitted = Callable[[ModelConfig, ModelConfig], list[Difference]]
+"""Given a model's config and the run's, the differences that the user did not ask for."""
+
+
+def left_at_default(given: ModelConfig, wanted: ModelConfig) -> list[Difference]:
+    """For a config built in Python, where nothing tells which keys were given."""
+    return differences(given, wanted) and differences(overlaid(given, stated_keys(wanted)), wanted)
 
 
 def names_of(source: PathLike) -> tuple[str, ...]:
     """A source as it was named, and as an absolute path."""
     name = os.fspath(source)
-    return (name,) if is_remote(name) else (name, str(local_path(name).resolve()))
+    return (name,) if is_remote(name) else (name, str(real_path(name)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,21 +45,20 @@ class Initial:
     """Weights to start from. They are not opened where a checkpoint takes their place.
 
     Attributes:
-        stated: The ends of the names of settings that the user gave, even if at their default.
         progress: Gives the step and the order of the training that made the weights, for a run
             that continues it.
     """
 
     open: Callable[[], StoredModel]
     names: tuple[str, ...] = ()
-    stated: tuple[str, ...] = ()
+    omitted: Omitted = left_at_default
     progress: Callable[[], tuple[int, Order] | None] = lambda: None
 
     @classmethod
-    def of(cls, source: PathLike | StoredModel, *, stated: tuple[str, ...] = ()) -> Self:
+    def of(cls, source: PathLike | StoredModel, *, omitted: Omitted = left_at_default) -> Self:
         if isinstance(source, StoredModel):
-            return cls(lambda: source, stated=stated)
-        return cls(lambda: open_source(source), names_of(source), stated)
+            return cls(lambda: source, omitted=omitted)
+        return cls(lambda: open_source(source), names_of(source), omitted)
 
     def __str__(self) -> str:
         return self.names[0] if self.names else "the initial model"
@@ -68,14 +72,12 @@ class Initial:
                 f"{self} does not fit the config: {name} is {theirs.get(name, 'absent')} there and "
                 f"{ours.get(name, 'absent')} in the config; match what jaxmodel describe shows",
             )
-        if differences(given, wanted) and self.stated != ALL:
-            for found in differences(overlaid(given, stated_keys(wanted)), wanted):
-                require(
-                    found.setting.endswith(self.stated),
-                    f"{self} has {found.setting} = {found.ours}, which these settings leave at "
-                    f"{found.theirs}, so they would train another function; give the model's "
-                    "value, or use jaxmodel train --init, which takes it from the model",
-                )
+        for found in self.omitted(given, wanted):
+            raise InputError(
+                f"{self} has {found.setting} = {found.ours}, which these settings leave at "
+                f"{found.theirs}, so they would train another function; give the model's "
+                "value, or use jaxmodel train --init, which takes it from the model"
+            )
         if changed := model_changes(given, wanted):
             notice(f"the run changes {self}: {'; '.join(changed)}")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import math
 import os
 from collections.abc import Callable
 
@@ -42,7 +41,7 @@ def run(
     profile: tuple[int, int] | None = None,
     check_finite: bool = True,
     cache_dir: PathLike | None = None,
-    count_samples: bool = False,
+    samples: int | None = None,
     keep_compiled: bool = False,
     on_step: Callable[[report.Record], None] | None = None,
 ) -> TrainState:
@@ -65,8 +64,8 @@ def run(
         profile: The first and last step of a trace, written beside the events.
         check_finite: False trains on through a non-finite loss.
         cache_dir: Where tokenized text and large orders are kept.
-        count_samples: The config's steps and schedule count batches of its own size. So a run
-            that had another batch size goes on from its samples' place in them, not its step's.
+        samples: End once this many are consumed, whatever the batch size was before. The schedule
+            then goes by samples too, in batches of the config's size.
         keep_compiled: Keep compiled programs in `out`, where every host finds them again.
         on_step: Called with each line of `metrics.jsonl` as a dict, on every process.
 
@@ -84,11 +83,11 @@ def run(
             checks.check_options(config, profile, log_every, has_events=events is not None)
             origin = find_origin(config, folder, None if load is None else RunFolder(load), initial)
         require(len(set(hosts.gather(origin.step))) == 1, NOT_SHARED)
-        config = config.replace(model=origin.model or config.model)
+        config, lag = _scheduled(
+            config.replace(model=origin.model or config.model), origin, samples
+        )
         start, started, train = origin.step, _first_start(origin), config.train
-        first_sample = origin.order.consumed(start)
-        lag = start - first_sample / train.batch_size if count_samples else 0
-        last = max(math.floor(train.steps + lag), start)
+        first_sample, last = origin.order.consumed(start), max(train.steps, start)
 
         with hosts.together():
             data = load_data(
@@ -126,7 +125,7 @@ def run(
             return state
 
         stacks = resume.stacks_of(state.model)
-        record = Record(config, data.fingerprint, stacks, origin.order, started, ancestor)
+        record = Record(config, data.fingerprint, stacks, origin.order, started, ancestor, lag)
         signals = stack.enter_context(hosts.StopSignals(mesh))
         with output.writing(record, data.assets, start):
             if folder and keep_compiled:
@@ -137,7 +136,7 @@ def run(
             )
             with report.display(start, last, log_every) as show:
                 loop = Loop(
-                    config.replace(train=train.replace(steps=last)),
+                    config,
                     data,
                     first_sample,
                     schedule_lag=lag,
@@ -153,6 +152,19 @@ def run(
     if signal := signal or signals.received:
         hosts.act_on(signal)
     return state
+
+
+def _scheduled(config: RunConfig, origin: Origin, samples: int | None) -> tuple[RunConfig, float]:
+    """The config with its last step, and the steps by which its schedule is behind the run."""
+    if samples is not None:
+        consumed, size = origin.order.consumed(origin.step), config.train.batch_size
+        steps = origin.step + max(samples - consumed, 0) // size
+        config = config.replace(train=config.train.replace(steps=steps))
+        return config, origin.step - consumed / size
+    old = origin.record
+    if old and old.config.optimizer.decay_steps == config.optimizer.decay_steps:
+        return config, old.schedule_lag
+    return config, 0
 
 
 def _events_folder(folder: RunFolder | None, tensorboard: PathLike | None) -> epath.Path | None:

@@ -1,7 +1,9 @@
 """Where a run begins: a checkpoint, a model or random weights, and its place in the data."""
 
+import contextlib
 import dataclasses
 import hashlib
+import os
 import warnings
 from collections.abc import Callable
 
@@ -15,7 +17,9 @@ from jaxmodel.data.blend import parse_blend
 from jaxmodel.data.sources import open_data
 from jaxmodel.errors import InputError, Notice, notice
 from jaxmodel.files import local_path
+from jaxmodel.formats.destination import MEGATRON_RUN
 from jaxmodel.formats.equivalence import differences
+from jaxmodel.formats.folders import is_run
 from jaxmodel.formats.megatron.writer import TRACKER
 from jaxmodel.formats.stored import Assets, StoredModel
 from jaxmodel.model.repeats import find_runs
@@ -93,10 +97,10 @@ def _require_usable(folder: RunFolder) -> None:
     with accessing(folder):
         if folder.path.exists() and not folder.path.is_dir():
             raise InputError(f"{folder} is a file; name a folder")
-        if folder.has_record():
+        if folder.has_record() or not folder.path.exists():
             return
-        for name in (*_OWN_FILES, *_MODEL_FILES):
-            if (folder.path / name).exists():
+        for name in sorted(child.name for child in folder.path.iterdir()):
+            if name in (*_OWN_FILES, *_MODEL_FILES) or MEGATRON_RUN.fullmatch(name):
                 raise InputError(
                     f"{folder} holds {name} and is no run folder; name a new folder to save to"
                 )
@@ -134,14 +138,30 @@ def _require_ancestor(origin: Origin, names: tuple[str, ...], digest: Callable[[
     ancestor, name = origin.record.ancestor, names[0] if names else "the initial model"
     if ancestor is None:
         notice(f"{origin.folder} goes on from its checkpoint, so {name} is not read")
-    elif not set(names) & set(ancestor.names) and (
-        not ancestor.digest or ancestor.digest != digest()
-    ):
+    elif set(names) & set(ancestor.names):
+        if not _has_changed(names[-1], origin.record.started.timestamp(), ancestor, digest):
+            return
+        if not is_run(name):  # A run goes on changing, and must not block those begun from it.
+            raise InputError(
+                f"{name} is no longer the model that the run in {origin.folder} started from; "
+                f"save the new run in another folder, or leave out {name} to go on with this one"
+            )
+        notice(f"{name} has changed, and is not read: {origin.folder} goes on from its checkpoint")
+    elif not ancestor.digest or ancestor.digest != digest():
         first = next(iter(ancestor.names), "another model" if ancestor.digest else "random weights")
         raise InputError(
             f"{origin.folder} holds a run that started from {first}, not from {name}; "
             f"save the new run in another folder, or leave out {name} to go on with this one"
         )
+
+
+def _has_changed(path: str, since: float, ancestor: Ancestor, digest: Callable[[], str]) -> bool:
+    """Weights are read only if the folder was touched. One that is gone or emptied is no matter."""
+    with contextlib.suppress(OSError, InputError):
+        entries = [path, *(os.path.join(path, name) for name in os.listdir(path))]
+        if any(os.stat(entry).st_ctime >= since for entry in entries):
+            return digest() != ancestor.digest
+    return False
 
 
 def compare_runs(origin: Origin, config: RunConfig, data: Data, *, in_place: bool) -> None:
@@ -157,9 +177,16 @@ def compare_runs(origin: Origin, config: RunConfig, data: Data, *, in_place: boo
             notice(
                 f"{folder} keeps its weights, moments and step, and goes on with corrected data: "
                 + "; ".join(corrections)
+                + ". So a change of your own to the data would go unnoticed this once"
             )
         else:
             reordering.append("the data or its tokenizer has changed")
+    adam = config.optimizer
+    if old.model_v1 and adam.decay == "inverse_sqrt" and adam.warmup_steps < 1:
+        notice(
+            f"{folder} goes on at Megatron's inverse square root rate, which is lower than the one "
+            "it had; a warm-up of one step keeps that"
+        )
     if reordering and in_place:
         raise CannotResume(folder, f"{reordering[0]}, so its place in the data would be lost")
     if said := [

@@ -178,3 +178,25 @@ def test_a_template_for_tools_travels_with_the_model():
     assert main(["convert", "tools", "model", "--overwrite"]) == 0
     tokenizer = formats.Tokenizer(formats.open_model("model").assets)
     assert tokenizer.render_chat([], generation_prompt=False, tools=[{}]) == "with tools"
+
+
+@pytest.mark.parametrize("new_has_one", [False, True])
+def test_a_users_own_templates_stay(new_has_one):
+    tools = "additional_chat_templates/tool_use.jinja"
+    os.mkdir("model/additional_chat_templates")
+    Path("model", tools).write_text("old")
+    Path("model/additional_chat_templates/rag.jinja").write_text("mine")
+    assets = Assets(((tools, b"new"),) if new_has_one else ())
+    formats.write_model(dataclasses.replace(STORED, assets=assets), "model", overwrite=True)
+    assert formats.open_model("model").assets == assets
+    assert Path("model/additional_chat_templates/rag.jinja").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "words", ["convert model loop", "convert loop out", "train --preset tiny --data t --out loop"]
+)
+def test_a_link_to_itself_is_one_line(capsys, words):
+    os.symlink("loop", "loop")
+    Path("t").write_text("some text " * 2000)
+    assert main(words.split()) == 2
+    assert "loop" in capsys.readouterr().err.splitlines()[-1]

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jaxmodel
 from jaxmodel.model.weights import named_weights
-from tests.model.support import HYBRID, build, some_tokens
+from tests.model.support import HYBRID, build
 
 CONFIG = HYBRID.replace(pattern="EE-").with_branches(
     jaxmodel.config.MoEConfig, router={"score": "sigmoid", "expert_bias": True}

@@ -100,6 +100,25 @@ def test_another_init_on_the_same_out_is_refused(train, tmp_path):
     assert list(losses(tmp_path / "a")) == [1, 2, 3, 4, 5, 6]
 
 
+def test_another_model_under_the_same_name_is_refused(train):
+    formats.write_model(random_stored(PLAIN), "m")
+    assert train("--init m --out a --config c.toml")[0] == 0
+    formats.write_model(random_stored(PLAIN), "m", overwrite=True)
+    assert train("--init m --out a --config c.toml --steps 2")[0] == 0
+    formats.write_model(random_stored(PLAIN, seed=1), "m", overwrite=True)
+    status, said = train("--init m --out a --config c.toml --steps 3")
+    assert (status, "m is no longer the model that the run in a started from" in said) == (2, True)
+
+
+def test_a_run_that_goes_on_does_not_block_one_begun_from_it(train):
+    formats.write_model(random_stored(PLAIN), "m")
+    assert train("--init m --out base --config c.toml")[0] == 0
+    assert train("--init base --out a --seq-len 16 --eval-steps 0 --steps 1")[0] == 0
+    assert train("--out base --steps 2")[0] == 0
+    status, said = train("--init base --out a --eval-steps 0 --steps 2")  # With its own length.
+    assert (status, "base has changed, and is not read" in said) == (0, True)
+
+
 def test_an_init_on_a_run_from_random_weights_is_refused(documents, tmp_path):
     run(run_config(documents, steps=1), tmp_path)
     with pytest.raises(InputError, match="started from random weights"):

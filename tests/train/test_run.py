@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import shutil
 import signal
 import struct
@@ -257,10 +258,11 @@ def test_checkpoints_that_lost_their_commit_files_are_still_whole(config, whole,
     assert_same_run(partial, whole)
 
 
-def test_a_checkpoint_that_may_be_whole_is_never_deleted(config, whole, partial):
-    for name in (COMMIT_FILE, "_CHECKPOINT_METADATA"):
-        for file in partial.rglob(name):
-            file.unlink()
+@pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 0)])
+def test_a_checkpoint_that_may_be_whole_is_never_deleted(config, whole, partial, damage):
+    for checkpoint in (partial / "checkpoints").iterdir():
+        (checkpoint / COMMIT_FILE).unlink()
+        damage(checkpoint / "_CHECKPOINT_METADATA")
     before = snapshot(partial)
     with pytest.raises(InputError, match=r"has lost its commit_success\.txt.*create that file"):
         run(config, partial)
@@ -269,6 +271,29 @@ def test_a_checkpoint_that_may_be_whole_is_never_deleted(config, whole, partial)
         (checkpoint / COMMIT_FILE).touch()
     run(config, partial)
     assert_same_run(partial, whole)
+
+
+def test_retention_leaves_what_a_linked_checkpoint_leads_to(config, partial, tmp_path):
+    archive = (partial / "checkpoints" / "2").rename(tmp_path / "archive")
+    (partial / "checkpoints" / "2").symlink_to(archive)
+    before = snapshot(archive)
+    with pytest.warns(Notice, match="keep was"):
+        run(with_train(config, keep=1), partial)
+    assert (os.listdir(partial / "checkpoints"), snapshot(archive)) == (["6"], before)
+
+
+def test_a_checkpoint_that_cannot_be_deleted_keeps_no_others(config, partial, monkeypatch):
+    delete = RunFolder.delete
+
+    def stubborn(folder, step):
+        if step == 2:
+            raise PermissionError(13, "Permission denied")
+        delete(folder, step)
+
+    monkeypatch.setattr(RunFolder, "delete", stubborn)
+    with pytest.warns(Notice, match="keep was|an old checkpoint stays"):
+        run(with_train(config, keep=1), partial)
+    assert RunFolder(partial).steps() == [2, 6]
 
 
 def test_a_closed_terminal_stops_nothing(config, whole, partial, monkeypatch):

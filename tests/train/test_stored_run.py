@@ -92,11 +92,19 @@ def test_version_1_goes_on_where_its_own_data_is_refused_now(enter):
         assert run(config, ".").step == 4
 
 
-@pytest.mark.parametrize(("weight_decay", "weight"), [(0, 0.05), (0.1, 0.1)])
-def test_version_1_corrects_only_a_balance_weight_that_was_imported(enter, weight_decay, weight):
+def test_version_1_says_that_its_rate_is_corrected(enter):
+    config = enter("run-v1")
+    with pytest.warns(Notice, match="Megatron's inverse square root rate, which is lower"):
+        run(config.replace(optimizer=config.optimizer.replace(decay="inverse_sqrt")), ".")
+
+
+@pytest.mark.parametrize(
+    ("decay", "min_lr", "weight"), [(0, 1e-3, 0.05), (0.1, 1e-3, 0.1), (0, 0, 0.1)]
+)
+def test_version_1_corrects_only_a_balance_weight_that_was_imported(enter, decay, min_lr, weight):
     enter("run-v1")
     stored = json.loads(Path("run.json").read_text())
-    stored["config"]["optimizer"]["weight_decay"] = weight_decay
+    stored["config"]["optimizer"] |= {"weight_decay": decay, "lr": 1e-2, "min_lr": min_lr}
     stored["config"]["model"]["moe"]["router"]["top_k"] = 1
     Path("run.json").write_text(json.dumps(stored))
     Path("tokenizer/origin.json").write_text('{"version": 1, "model_type": "mixtral"}')

@@ -148,6 +148,18 @@ def test_a_schedule_in_samples_goes_on_by_samples(tmp_path, corpus):
     assert [line["learning_rate"] for line in metrics(tmp_path)] == pytest.approx(rates)
 
 
+def test_a_run_in_samples_takes_every_whole_batch_and_train_keeps_its_schedule(tmp_path, corpus):
+    words = f"pretrain {TINY} --data-path {corpus} --save-interval 1 --save {tmp_path}"
+    words = words.replace("--train-iters 2", "--lr-decay-style linear --lr-decay-samples 16")
+    assert main(f"{words} --train-samples 6".split()) == 0
+    assert main(f"{words} --train-samples 14 --global-batch-size 4".split()) == 0
+    rates = [0.01 * (1 - samples / 16) for samples in (0, 2, 4, 6, 10)]
+    assert [line["learning_rate"] for line in metrics(tmp_path)] == pytest.approx(rates)
+    RunFolder(tmp_path).delete(5)
+    assert main(["train", "--out", str(tmp_path)]) == 0
+    assert [line["learning_rate"] for line in metrics(tmp_path)] == pytest.approx(rates)
+
+
 def test_a_megatron_checkpoint_goes_on_at_its_step_and_sample(tmp_path, corpus, trained_on):
     schedule = "--train-iters 6 --lr-warmup-iters 5"
     assert pretrain(corpus, f"--save {tmp_path}/whole {schedule}") == 0
@@ -174,11 +186,13 @@ def test_the_advice_for_a_changed_run_works(tmp_path, corpus, capsys, change):
 
 
 def test_a_flag_that_is_left_out_does_not_change_the_loaded_function(tmp_path, corpus, capsys):
-    model = model_config(f"{TINY} --rotary-base 500".split())
+    model = model_config(f"{TINY} --rotary-base 500 --rotary-percent 0.5".split())
     write_model(random_stored(model), tmp_path / "in")
     assert pretrain(corpus, f"--load {tmp_path}/in") == 2
     assert "attention.rope.base = 500.0, which these settings leave at" in capsys.readouterr().err
-    assert pretrain(corpus, f"--load {tmp_path}/in --rotary-base 10000") == 0
+    assert pretrain(corpus, f"--load {tmp_path}/in --rotary-base 10000") == 2
+    assert "attention.rope.width = 2, which these settings leave at" in capsys.readouterr().err
+    assert pretrain(corpus, f"--load {tmp_path}/in --rotary-base 10000 --rotary-percent 1") == 0
     assert "rope.base was 500.0 and is now 10000.0" in capsys.readouterr().err
 
 
@@ -217,6 +231,7 @@ def test_a_bad_launch_writes_nothing(tmp_path, corpus, capsys, flags, message):
         ("--padded-vocab-size 16", "add --padded-vocab-size 32"),
         ("--ffn-hidden-size 4", "in does not fit the config"),
         ("--save {tmp}/in", "is no run folder; name a new folder"),
+        ("--save {tmp}/in/release", "holds mp_rank_00 and is no run folder"),
     ],
 )
 def test_a_checkpoint_that_cannot_start_the_run_is_named(tmp_path, corpus, capsys, flags, message):
