@@ -18,6 +18,7 @@ _TABLES = {".csv": "CSV", ".tsv": "TSV", ".parquet": "Parquet", ".arrow": "Arrow
 _JSON_LINES = re.compile(
     r'\s*\{[^\r\n]*"(text|messages|conversations|prompt|instruction)"\s*:[^\r\n]*+\s*(\{|\Z)'
 )
+_AS_JSON_LINES = 'save it as JSON Lines, with "text" or "messages" on each line'
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 
@@ -50,10 +51,28 @@ def is_named_json(path: Path) -> bool:
     return suffix_of(path) in _JSON_SUFFIXES
 
 
-def kind_of(path: Path) -> Kind:
+def _head(path: Path) -> str:
     with open_bytes(path) as file:
         head = file.read(4096)
-    text = head.decode(sniff_encoding(head[:512]), errors="ignore")
+    return head.decode(sniff_encoding(head[:512]), errors="ignore")
+
+
+def is_json_document(path: Path) -> bool:
+    """Whether it is one JSON array, or one object over several lines, as a `package.json` is."""
+    return suffix_of(path) == ".json" and bool(re.match(r"\s*(\[|\{\s*[\r\n])", _head(path)))
+
+
+def unread_form(path: Path) -> tuple[str, str]:
+    """What a table, a JSON document or an archive is, and how to make its data readable."""
+    if table := _TABLES.get(suffix_of(path)):
+        return f"a {table} table", _AS_JSON_LINES
+    return (
+        ("JSON, not JSON Lines", _AS_JSON_LINES) if is_named_json(path) else ("packed", "unpack it")
+    )
+
+
+def kind_of(path: Path) -> Kind:
+    text = _head(path)
     if text.startswith(_LFS_POINTER):
         return Kind.LFS_POINTER
     if suffix_of(path) in _TABLES:
@@ -69,10 +88,8 @@ def require_readable(path: Path) -> None:
         case Kind.LFS_POINTER:
             raise InputError(f"{path} is a Git LFS pointer, not the data; run git lfs pull")
         case Kind.TABLE:
-            raise InputError(
-                f"{path} is a {_TABLES[suffix_of(path)]} table, which cannot be read; "
-                'save it as JSON Lines, with "text" or "messages" on each line'
-            )
+            form, fix = unread_form(path)
+            raise InputError(f"{path} is {form}, which cannot be read; {fix}")
         case Kind.BINARY:
             raise InputError(
                 f"{path} is not text: it has zero bytes in it; name text or JSON Lines"

@@ -1,29 +1,33 @@
 """The files that paths stand for: a folder's data, without its card, its runs or its test set."""
 
+import contextlib
 import dataclasses
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from jaxmodel.data.kinds import Kind, is_named_json, kind_of, require_readable, suffix_of
+from jaxmodel.data.kinds import (
+    Kind,
+    is_json_document,
+    is_named_json,
+    kind_of,
+    require_readable,
+    suffix_of,
+    unread_form,
+)
+from jaxmodel.data.parts import find_parts
 from jaxmodel.errors import InputError, notice
-from jaxmodel.files import PathLike, is_remote, local_path
-from jaxmodel.formats.folders import is_run
+from jaxmodel.files import PathLike, is_remote, local_path, real_path
+from jaxmodel.formats.destination import holds_run
 
 _CARD = re.compile(
     r"(readme|licen[cs]e|citation)(\.(md|txt|rst|cff|bib))?"
     r"|(dataset_infos?|dataset_dict|state)\.json",
     re.IGNORECASE,
 )
-_PART_WORDS = {
-    "train": {"train", "training"},
-    "valid": {"valid", "validation", "val", "dev", "eval"},
-    "test": {"test", "testing"},
-}
-# Only such files belong to a part: `train.py` and `test_x.py` are no split.
-_PART_SUFFIXES = {"", ".txt", ".text", ".raw", ".tokens", ".train", ".valid", ".dev", ".test"}
+_ARCHIVES = (".zst", ".zstd", ".xz", ".bz2", ".lz4", ".zip", ".tar", ".tgz", ".7z")
 
 
 @dataclasses.dataclass
@@ -31,7 +35,7 @@ class Listing:
     """Text and JSON Lines files.
 
     Attributes:
-        valid: The validation files of folders that come with a split of their own.
+        valid: The validation files of data that comes with a split of its own.
         corrections: Why a run folder of version 1 may have read something else here.
     """
 
@@ -45,27 +49,42 @@ def label(paths: Sequence[PathLike]) -> str:
     return f"{paths[0]}" if len(paths) == 1 else f"{paths[0]} (and {len(paths) - 1} more)"
 
 
+def _is_card(path: Path) -> bool:
+    return _CARD.fullmatch(path.name) is not None
+
+
+def _is_own_output(path: Path) -> bool:
+    """Whether this process prints to it, as after `> train.log`."""
+    with contextlib.suppress(OSError):
+        return any(os.path.samestat(path.stat(), os.fstat(stream)) for stream in (1, 2))
+    return False
+
+
+def _holds_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
+
+
 def _walk(folder: Path, closed: frozenset[Path]) -> Iterator[Path]:
     """The files that are not hidden, by name. Links are followed, though not to a `closed` path."""
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}; check the path") from None
-    closed |= {folder.resolve()}
+    closed |= {real_path(folder)}
     for path in (folder / name for name in names if not name.startswith(".")):
-        if Path(os.path.realpath(path)) in closed:
+        if real_path(path) in closed or _is_own_output(path):
             continue
         if not path.is_dir():
             yield path
-        elif is_run(path):
-            notice(f"{path} is a run folder, and is not read as data")
+        elif holds_run(path) or _holds_model(path):
+            notice(f"{path} holds a run or a model, and is not read as data")
         else:
             yield from _walk(path, closed)
 
 
 def _data_files(folder: Path, closed: frozenset[Path], listing: Listing) -> list[Path]:
     """A folder's readable files. A data set's card is none of them."""
-    if folder.resolve() in closed or is_run(folder):
+    if real_path(folder) in closed or holds_run(folder):
         raise InputError(
             f"{folder} is where a run or its data cache is written, so it cannot be the data too; "
             "name the data files themselves, or write to another folder"
@@ -78,61 +97,76 @@ def _data_files(folder: Path, closed: frozenset[Path], listing: Listing) -> list
             raise InputError(f"{folder} holds token files; name the prefix, {path.with_suffix('')}")
         if kind is Kind.LFS_POINTER:
             require_readable(path)
-    readable = [path for path, kind in kinds.items() if kind in (Kind.TEXT, Kind.JSON_LINES)]
-    tables = [path for path, kind in kinds.items() if kind is Kind.TABLE]
-    skipped = [*tables, *(path for path, kind in kinds.items() if kind is Kind.BINARY)]
-    data = [path for path in readable if not _CARD.fullmatch(path.name)]
-    if tables and all(path.suffix == ".py" for path in data):
-        require_readable(tables[0])
+    is_read = {
+        path: kind is Kind.TEXT or (kind is Kind.JSON_LINES and not is_json_document(path))
+        for path, kind in kinds.items()
+    }
+    readable = [path for path in kinds if is_read[path]]
+    skipped = [path for path in kinds if not is_read[path] and not _is_card(path)]
+    data = [path for path in readable if not _is_card(path)]
+    unread = [
+        path
+        for path in skipped
+        if path.is_file() and (kinds[path] is not Kind.BINARY or suffix_of(path) in _ARCHIVES)
+    ]
+    _require_the_data_is_read(folder, data, unread)
     if not readable or (skipped and not data):
         raise InputError(f"{folder} holds no text files; name text, JSON Lines or a .bin prefix")
     if skipped:
         notice(f"{folder}: skipped {len(skipped)} file(s) that are not text, such as {skipped[0]}")
-    if any(suffix_of(path) in (".csv", ".tsv") for path in tables):
+    if any(suffix_of(path) in (".csv", ".tsv") for path in skipped):
         listing.corrections.append("tables are no longer read as prose")
 
-    is_data_set = tables or _parts(folder, data) or any(kinds[p] is Kind.JSON_LINES for p in data)
-    if not is_data_set or len(data) == len(readable):
+    if len(data) == len(readable):
         return readable
-    notice(f"{label(sorted(set(readable) - set(data)))} describes the data, and is not read")
-    listing.corrections.append("a data set's card is no longer read as prose")
+    if not (any(kinds[p] is Kind.JSON_LINES for p in data) or find_parts({folder: data})):
+        return readable
+    _leave_out_cards(set(readable) - set(data), listing)
     return data
 
 
-def _part(path: Path) -> str | None:
-    """The key of `_PART_WORDS`, by the first name in the path that has one of its words."""
-    if suffix_of(path) in _PART_SUFFIXES or is_named_json(path):
-        for name in path.parts:
-            words = set(re.split(r"[-_.\d]+", name.lower()))
-            if part := next((part for part, known in _PART_WORDS.items() if words & known), None):
-                return part
-    return None
+def _leave_out_cards(cards: Collection[Path], listing: Listing) -> None:
+    notice(f"{label(sorted(cards))} describes the data, and is not read")
+    listing.corrections.append("a data set's card is no longer read as prose")
 
 
-def _parts(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
-    """Each file's part, if the folder has a split of its own. One telling name is not enough."""
-    parts = {path: _part(path.relative_to(folder)) for path in files}
-    named = set(parts.values())
-    is_plain = any(
-        part == "valid" and re.match(r"valid(ation)?(\.|$)", path.relative_to(folder).parts[0])
-        for path, part in parts.items()
-    )
-    has_split = ("train" in named and named & {"valid", "test"}) or (is_plain and None in named)
-    return parts if has_split else {}
+def _require_the_data_is_read(folder: Path, data: list[Path], unread: list[Path]) -> None:
+    """Beside tables or archives, a few text files are only notes and scripts, or another part."""
 
+    def bare(path: Path) -> Path:
+        return path.parent / path.name.partition(".")[0]
 
-def _add_folder(folder: Path, closed: frozenset[Path], listing: Listing, held_out: bool) -> None:
-    files = _data_files(folder, closed, listing)
-    parts = _parts(folder, files)
-    valid, test = ([p for p in files if parts.get(p) == part] for part in ("valid", "test"))
-    if held_out:
-        listing.files += (valid or test) if "train" in parts.values() else files
+    def size(path: Path) -> int:
+        return path.stat().st_size
+
+    converted = set(map(bare, data))
+    if not (unread := [path for path in unread if bare(path) not in converted]):
         return
-    listing.files += [path for path in files if parts.get(path) not in ("valid", "test")]
-    listing.valid += valid
-    if parts:
-        notice(f"{folder} has a split of its own: {label(valid + test)} is kept out of training")
-        listing.corrections.append("a folder's validation and test files are no longer trained on")
+    parts = find_parts({folder: [*data, *unread]})
+    training = {path for path, part in parts.items() if part == "train"}
+    if (training and training.isdisjoint(data)) or sum(map(size, unread)) > sum(map(size, data)):
+        path = max(training.intersection(unread) or unread, key=size)
+        form, fix = unread_form(path)
+        raise InputError(
+            f"{path} is {form}, and seems to be the data in {folder}; {fix}. "
+            "If it is no data, move it away, or name the other files themselves"
+        )
+
+
+def _files(name: str, closed: frozenset[Path], listing: Listing) -> list[Path]:
+    path = local_path(name)
+    if is_remote(name):
+        raise InputError(f"{name} is not a local path; copy or mount the data on each host")
+    if not name or not os.path.exists(path):
+        near = sorted(glob.glob(f"{glob.escape(str(path))}*.idx")) if name else []
+        fix = f"did you mean {near[0].removesuffix('.idx')}?" if near else "check the path"
+        raise InputError(f"there is no file, folder or .bin/.idx prefix {name!r}; {fix}")
+    if path.is_dir():
+        return _data_files(path, closed, listing)
+    if not path.is_file():
+        raise InputError(f"{name} is a pipe or a device; save the data to a file")
+    require_readable(path)
+    return [path]
 
 
 def list_files(
@@ -140,30 +174,34 @@ def list_files(
 ) -> Listing:
     """The files that these files and folders stand for.
 
+    Several names are read like the entries of one folder, since a shell makes them of `set/*`.
+
     Args:
         exclude: What is left out of folders.
-        held_out: The paths are validation data, so a folder's training files are left out.
+        held_out: The paths are validation data, so the training files of a split are left out.
     """
-    listing, closed = Listing(), frozenset(local_path(path).resolve() for path in exclude)
-    for name in names:
-        path = local_path(name)
-        if is_remote(name):
-            raise InputError(f"{name} is not a local path; copy or mount the data on each host")
-        if not name or not os.path.exists(path):
-            near = sorted(glob.glob(f"{glob.escape(str(path))}*.idx")) if name else []
-            fix = f"did you mean {near[0].removesuffix('.idx')}?" if near else "check the path"
-            raise InputError(f"there is no file, folder or .bin/.idx prefix {name!r}; {fix}")
-        if path.is_dir():
-            _add_folder(path, closed, listing, held_out)
-        elif path.is_file():
-            require_readable(path)
-            listing.files.append(path)
+    listing, closed = Listing(), frozenset(map(real_path, exclude))
+    named = [(local_path(name), _files(name, closed, listing)) for name in names]
+    cards = {path for path, files in named if files == [path] and _is_card(path)}
+    parts = find_parts({path: [p for p in files if not _is_card(p)] for path, files in named})
+    if parts and cards:
+        _leave_out_cards(cards, listing)
+        named = [(path, files) for path, files in named if path not in cards]
+    kept_out = []
+    for _, files in named:
+        valid, test = ([p for p in files if parts.get(p) == part] for part in ("valid", "test"))
+        if held_out:
+            listing.files += (valid or test) if "train" in map(parts.get, files) else files
         else:
-            raise InputError(f"{name} is a pipe or a device; save the data to a file")
-    named = [path for path in map(local_path, names) if not held_out and path.is_file()]
-    parts = {_part(Path(path.name)): path for path in named}
-    if "train" in parts and (held := parts.get("valid") or parts.get("test")):
-        notice(f"{held} is named as training data; name its folder to keep it out of training")
+            listing.files += [path for path in files if parts.get(path, "train") == "train"]
+            listing.valid += valid
+            kept_out += valid + test
+    if kept_out:
+        notice(
+            f"{label(names)} has a split of its own: {label(kept_out)} is kept out of training; "
+            "to train on it, name it apart, with a weight before each path"
+        )
+        listing.corrections.append("validation and test files are no longer trained on")
     if any(not is_named_json(path) and kind_of(path) is Kind.JSON_LINES for path in listing.files):
         listing.corrections.append("JSON Lines under another name are no longer read as prose")
     return listing

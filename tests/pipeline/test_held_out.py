@@ -1,6 +1,8 @@
 """Validation text is never trained on, and only data is read as data."""
 
+import glob
 import gzip
+import os
 import shutil
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 from jaxmodel.cli.main import main
 from jaxmodel.config.training import DataConfig
 from jaxmodel.data import sources
+from jaxmodel.data.listing import list_files
 from jaxmodel.errors import InputError, Notice
 from jaxmodel.formats.stored import Assets
 from tests.pipeline.helpers import load, rows, write_lines, write_pair
@@ -90,15 +93,31 @@ def test_a_file_that_is_named_twice_is_on_one_side_of_the_split(tmp_path):
         ("data/train-00000-of-00001.jsonl", "data/validation-0.jsonl", "data/test-0.jsonl"),
         ("train/test_cases.jsonl", "dev/0.jsonl", "test/0.jsonl"),
         ("shard0.jsonl", "valid.jsonl", "test.jsonl"),
+        (
+            "training_data/train/0.jsonl",
+            "training_data/valid/0.jsonl",
+            "training_data/test/0.jsonl",
+        ),
+        ("train_data.jsonl", "val_set.jsonl", "my_test.jsonl"),
+        ("corpus.jsonl", "corpus_dev.jsonl", "corpus_test.jsonl"),
+        ("corpus.jsonl", "more/Val.jsonl", "test.jsonl"),
+        ("train.en", "dev.en", "test.en"),
+        ("wiki.train", "wiki.valid", "wiki.test"),
+        ("train/a.py", "valid/a.py", "test/a.md"),
+        ("corpus.txt", "Valid/0.txt", "test.txt"),
     ],
-    ids=range(4),
+    ids=lambda names: names[1],
 )
 def test_a_folders_own_split_is_used(names, tmp_path):
-    files = dict(zip(names, map(line, "abc"), strict=True))
+    files = {
+        name: line(letter) if name.endswith(".jsonl") else letter * 30
+        for name, letter in zip(names, "abc", strict=True)
+    }
     write(tmp_path / "set", files | {"README.md": "# x", "dataset_info.json": "{\n}"})
     write(tmp_path, {"d.txt": "d" * 30})
     assert letters("set") == ("a", "b")
     assert letters("set", valid_paths=("d.txt",)) == ("a", "d")
+    assert letters(*sorted(glob.glob("set/*"))) == ("a", "b")
     if "train" in names[0]:
         assert letters("set", valid_paths=("set",)) == ("a", "b")
 
@@ -111,6 +130,27 @@ def test_a_test_set_is_not_read_and_code_is_no_split(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "names",
+    [
+        "marathon-training.txt blood-test.txt dev/notes.txt",
+        "requirements.in requirements-dev.in model.py test_model.py validation/rules.py",
+        "a.py b.py c.py d.py configs/train.yaml configs/eval.yaml",
+        "README.md valid.txt test.txt",
+        "a.txt old/run.json old/b.txt",
+    ],
+)
+def test_a_telling_word_alone_keeps_nothing_out(names, tmp_path):
+    files = {name: "{}" if name.endswith(".json") else "x" for name in names.split()}
+    write(tmp_path / "notes", files)
+    assert len(list_files(["notes"]).files) == len(files)
+
+
+def test_a_weight_trains_on_a_file_whatever_its_name(tmp_path):
+    write(tmp_path, {"train.jsonl": line("a"), "valid.jsonl": line("b")})
+    assert letters("1", "train.jsonl", "1", "valid.jsonl")[0] == "ab"
+
+
+@pytest.mark.parametrize(
     ("files", "path", "message"),
     [
         (
@@ -118,16 +158,20 @@ def test_a_test_set_is_not_read_and_code_is_no_split(tmp_path):
             ".",
             "0.parquet is a Parq",
         ),
-        ({"README.md": "# x", "a.jsonl.zst": b"(\xb5/\xfd\0"}, ".", "holds no text files"),
+        ({"README.md": "# x", "a.jsonl.zst": b"(\xb5/\xfd\0"}, ".", "zst is packed.*unpack it"),
+        ({"README_zh.md": "# x", "eval.yaml": "a", "0.csv": "a,b\n" * 9}, ".", "0.csv is a CSV"),
+        ({"train.parquet": b"PAR1\0", "valid.jsonl": line("b")}, ".", "train.parquet is a Parq"),
+        ({"get.py": "x", "chats.json": '[\n{"text": "a"}\n]'}, ".", "is JSON, not JSON Lines"),
+        ({"README.md": "# x", "a.png": b"\x89PNG\0\0"}, ".", "holds no text files"),
         ({"a.csv": "prompt,completion\nq,a\n"}, "a.csv", "a.csv is a CSV table"),
         ({"a.TSV.gz": gzip.compress(b"q\ta\n")}, ".", "is a TSV table"),
         ({"a.txt": POINTER}, "a.txt", "a.txt is a Git LFS pointer.*git lfs pull"),
         ({"a.txt": "text", "b.parquet": POINTER}, ".", "b.parquet is a Git LFS pointer"),
         ({"a": '{"prompt": "q", "completion": "a"}\n'}, "a", 'line 1.*write a chat as {"messages'),
         ({"a.txt": '{"conversations": [{"from": "gpt"}]}'}, ".", "write a chat as"),
-        ({"run.json": '{"text": "x"}', "a.txt": "text"}, ".", "is where a run"),
+        ({"run.json": "{}", "metrics.jsonl": "{}"}, ".", "is where a run"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_what_is_no_prose_is_refused(files, path, message, tmp_path):
     write(tmp_path, files)
@@ -141,16 +185,22 @@ def test_json_lines_are_known_by_their_content(tmp_path):
     assert "{" in letters("b.txt")[0]
 
 
-def test_a_table_beside_text_is_skipped_aloud(tmp_path):
-    write(tmp_path, {"a.txt": "a" * 30, "b.csv": "b,c\n"})
-    with pytest.warns(Notice, match=r"skipped 1 .*b\.csv"):
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("fixtures/train.csv", "b,c\n"), ("package.json", '{\n"b": 1}'), ("a.csv", "b,c\n" * 99)],
+    ids=range(3),
+)
+def test_a_side_file_or_the_table_that_was_converted_is_skipped_aloud(name, content, tmp_path):
+    write(tmp_path, {"a.py": "a" * 30, name: content})
+    with pytest.warns(Notice, match=f"skipped 1 .*{name}"):
         assert letters(".") == ("a", "a")
 
 
 def test_runs_and_the_cache_inside_the_data_are_not_data(tmp_path):
     write(tmp_path / "corp", {"a.txt": "a" * 30})
     before = load("corp", cache="corp/cache").fingerprint
-    write(tmp_path / "corp", {"old/run.json": "{\n}", "old/notes.txt": "b"})
+    write(tmp_path / "corp", {"old/run.json": "{\n}", "old/metrics.jsonl": "{}"})
+    write(tmp_path / "corp/model", dict.fromkeys(("config.json", "model.safetensors"), "{}"))
     assert load("corp", cache="corp/cache").fingerprint == before
     write(tmp_path / "corp", {"out/log.txt": "c"})
     options = {"validate": False, "cache_dir": "corp/cache"}
@@ -159,6 +209,18 @@ def test_runs_and_the_cache_inside_the_data_are_not_data(tmp_path):
     assert (opened.fingerprint, opened.corrections) == (before, ())
     with pytest.raises(InputError, match="corp is where a run"):
         sources.open_data(config, Assets(), 260, exclude=["./corp"], **options)
+
+
+def test_the_commands_own_log_is_not_data(tmp_path):
+    write(tmp_path, {"a.txt": "a" * 30, "train.log": "step 1"})
+    errors = os.dup(2)
+    try:
+        with open("train.log", "a") as log:
+            os.dup2(log.fileno(), 2)
+            assert [path.name for path in list_files(["."]).files] == ["a.txt"]
+    finally:
+        os.dup2(errors, 2)
+        os.close(errors)
 
 
 def test_tokenize_reads_neither_its_output_nor_a_test_set(tmp_path, capsys):
