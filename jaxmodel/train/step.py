@@ -60,7 +60,8 @@ def make_train_step(config: RunConfig, *, schedule_lag: float = 0) -> jax.stages
 
     The learning rate is that of `schedule_lag` steps earlier.
     """
-    return jax.jit(functools.partial(_train_step, config, schedule_lag), donate_argnums=0)
+    # 0 and 0.0 would trace two programs, and a resumed run would miss the compilation cache.
+    return jax.jit(functools.partial(_train_step, config, float(schedule_lag)), donate_argnums=0)
 
 
 def make_eval_step(config: RunConfig) -> jax.stages.Wrapped:

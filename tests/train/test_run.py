@@ -164,6 +164,22 @@ def test_a_second_ctrl_c_acts_at_once(config, tmp_path, default_signals):
     assert RunFolder(tmp_path).steps() == []
 
 
+def test_a_resumed_run_asks_for_the_step_that_is_already_compiled(config, tmp_path, monkeypatch):
+    programs, compile_step = [], loop.Loop._compile
+
+    def compile_watched(self, state, batch):
+        step = loop.make_train_step(self.config, schedule_lag=self.schedule_lag)
+        programs.append(step.lower(state, batch).as_text())
+        return compile_step(self, state, batch)
+
+    monkeypatch.setattr(loop.Loop, "_compile", compile_watched)
+    run(config, tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints" / "6")
+    run(config, tmp_path)
+    assert len(programs) == 2
+    assert len(set(programs)) == 1
+
+
 def test_a_run_goes_on_with_another_mesh(config, whole, partial):
     with pytest.warns(Notice, match=r"mesh\.tp was 1 and is now 2"):
         run(config.replace(mesh={"dp": 2, "fsdp": 2, "tp": 2}), partial)
