@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import io
 import json
 import math
 import re
@@ -45,12 +46,12 @@ class Journal:
             self._metrics = open_log(folder / METRICS, stack, joined=True)
             self._lines, size = _lines_up_to(self._metrics.local, start)
             self._metrics.truncate(size)
-            if missing := [m for m in ("matplotlib", "tensorboardX") if not _installed(m)]:
+            if missing := [m for m in ("matplotlib", "tensorboard") if not _installed(m)]:
                 notice(
                     f"plots and TensorBoard need {' and '.join(missing)}: "
                     'run pip install ".[plot]" in the jaxmodel checkout'
                 )
-        if tensorboard is not None and _installed("tensorboardX"):
+        if tensorboard is not None and _installed("tensorboard"):
             name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
             self._events = open_log(tensorboard / name, stack, joined=False)
             self._events.write(_opening_events(start))
@@ -91,7 +92,9 @@ class Journal:
 
 
 def _installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    """A folder of logs named `tensorboard` beside a script has a spec too, but no origin."""
+    spec = importlib.util.find_spec(module)
+    return spec is not None and spec.origin is not None
 
 
 def _lines_up_to(path: Path, last: int) -> tuple[int, int]:
@@ -123,7 +126,7 @@ def _finite(value: Any) -> Any:
 
 def _opening_events(start: int) -> bytes:
     """The header, and the mark that makes TensorBoard drop an earlier attempt's later steps."""
-    from tensorboardX.proto.event_pb2 import SessionLog
+    from tensorboard.compat.proto.event_pb2 import SessionLog
 
     restart = _event(step=start + 1, session_log=SessionLog(status=SessionLog.START))
     return _event(file_version="brain.Event:2") + restart
@@ -139,12 +142,10 @@ def _scalar_events(record: Mapping[str, Any]) -> bytes:
 
 
 def _event(**fields: Any) -> bytes:
-    """One framed event. tensorboardX's own writer would hide a full disk in its thread."""
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
+    """One framed event. TensorBoard's own file writer would hide a full disk in its thread."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
-    def checked(data: bytes) -> bytes:
-        return data + masked_crc32c(data).to_bytes(4, "little")
-
-    event = Event(wall_time=time.time(), **fields).SerializeToString()
-    return checked(len(event).to_bytes(8, "little")) + checked(event)
+    framed = io.BytesIO()
+    RecordWriter(framed).write(Event(wall_time=time.time(), **fields).SerializeToString())
+    return framed.getvalue()

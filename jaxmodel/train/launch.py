@@ -170,7 +170,7 @@ def _scheduled(config: RunConfig, origin: Origin, samples: int | None) -> tuple[
 def _events_folder(folder: RunFolder | None, tensorboard: PathLike | None) -> epath.Path | None:
     if tensorboard is None:
         return folder.path / "tensorboard" if folder else None
-    import_extra("tensorboardX", "plot", "TensorBoard")
+    import_extra("tensorboard.summary", "plot", "TensorBoard")
     return storage_path(tensorboard)
 
 

@@ -48,7 +48,11 @@ def test_a_run_killed_again_and_again_ends_bit_identical(documents, tmp_path):
     kill(lambda: any(folder.checkpoint(21).glob("ocdbt.process_0/d/*")), 0)
     assert 21 in folder.steps(whole=False)
     assert "half-written checkpoint of step 21" in kill(lambda: logged() >= 28, rng.uniform(0, 0.1))
-    assert "from step" in finish(start_command(*words))
+    modules = "import atexit, sys; atexit.register(lambda: sys.stderr.write(str([*sys.modules])))"
+    last = finish(start_command(*words, script=modules))
+    assert "from step" in last
+    assert "'tensorboard'" in last
+    assert "'torch'" not in last
 
     assert [record["step"] for record in metrics(out)] == list(range(1, STEPS + 1))
     assert losses(out) == losses(tmp_path / "whole")

@@ -6,7 +6,6 @@ import math
 import os
 import shutil
 import signal
-import struct
 import sys
 import types
 import warnings
@@ -70,13 +69,9 @@ def assert_same_run(folder, whole):
 
 
 def read_events(path):
-    from tensorboardX.proto.event_pb2 import Event
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-    data = path.read_bytes()
-    while data:
-        (size,) = struct.unpack_from("<Q", data)
-        yield Event.FromString(data[12 : 12 + size])
-        data = data[16 + size :]
+    return LegacyEventFileLoader(str(path)).Load()
 
 
 def test_a_run_learns_validates_and_leaves_what_it_promises(config, tmp_path, with_plots):
