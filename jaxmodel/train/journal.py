@@ -142,7 +142,7 @@ def _scalar_events(record: Mapping[str, Any]) -> bytes:
 
 
 def _event(**fields: Any) -> bytes:
-    """One framed event. TensorBoard's own file writer would hide a full disk in its thread."""
+    """One framed event, as bytes for a `Log`, which outlasts a full disk or a failed upload."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
