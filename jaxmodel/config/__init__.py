@@ -2,15 +2,18 @@
 
 from jaxmodel.config.branches import (
     AttentionConfig,
+    DeltaConfig,
     Mamba1Config,
     Mamba2Config,
     MLPConfig,
     MoEConfig,
 )
+from jaxmodel.config.branches.latent import LatentConfig
 from jaxmodel.config.branches.router import RouterConfig
 from jaxmodel.config.counts import count_parameters, flops_per_token
 from jaxmodel.config.mesh import MeshConfig
 from jaxmodel.config.model import LayerConfig, ModelConfig
+from jaxmodel.config.mtp import MTPConfig
 from jaxmodel.config.norm import NormConfig
 from jaxmodel.config.patterns import allocate_pattern
 from jaxmodel.config.presets import preset
@@ -28,13 +31,16 @@ from jaxmodel.config.training import DataConfig, OptimizerConfig, RunConfig, Tra
 __all__ = [
     "AttentionConfig",
     "DataConfig",
+    "DeltaConfig",
     "DynamicScaling",
     "InitConfig",
+    "LatentConfig",
     "LayerConfig",
     "LinearScaling",
     "Llama3Scaling",
     "LongRopeScaling",
     "MLPConfig",
+    "MTPConfig",
     "Mamba1Config",
     "Mamba2Config",
     "MeshConfig",

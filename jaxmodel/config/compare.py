@@ -68,6 +68,9 @@ def all_differences(ours: ModelConfig, theirs: ModelConfig) -> list[Difference]:
     found = list(comparison.fields(ours, theirs))
     for pair, indices in pairs.items():
         found += (dataclasses.replace(d, layers=tuple(indices)) for d in comparison.layers(*pair))
+    if [x.name for x in ours.mtp_stack] == [x.name for x in theirs.mtp_stack]:
+        for pair in zip(ours.mtp_stack, theirs.mtp_stack, strict=True):
+            found += () if pair in pairs else comparison.layers(*pair)
     if comparison.rope_length_matters:
         found = [difference for difference in found if difference.setting != "rope_length"]
         found.append(Difference("rope_length", ours.rope_length, theirs.rope_length))

@@ -4,8 +4,12 @@ from jaxmodel.config.model import ModelConfig
 from jaxmodel.config.weights import branch_specs, weight_specs
 
 
-def count_parameters(config: ModelConfig, *, active: bool = False) -> int:
-    """All trained parameters or, if `active`, those that one token passes through."""
+def count_parameters(config: ModelConfig, *, active: bool = False, mtp: bool = False) -> int:
+    """All trained parameters or, if `active`, those that one token passes through.
+
+    Those of multi-token prediction count only with `mtp`, since published sizes leave them out.
+    """
+    config = config if mtp or not config.mtp else config.replace(mtp=None)
     specs = (spec for spec in weight_specs(config).values() if spec.trainable)
     return sum(spec.active_size if active else spec.size for spec in specs)
 
@@ -14,11 +18,15 @@ def flops_per_token(config: ModelConfig, seq_len: int, *, training: bool = True)
     """The FLOPs that the model needs for each token, with a multiply-add counted as two.
 
     This covers the weights' matmuls and convs, causal attention (half of the square) and each
-    scan as a plain recurrence. Training is three times the forward pass; recomputation is not
-    counted.
+    scan as a plain recurrence. Training is three times the forward pass with its multi-token
+    prediction; recomputation is not counted.
     """
-    flops = 2.0 * config.vocab_size * config.hidden_size
-    for branch in (branch for layer in config.stack for branch in layer.branches):
+    depth = config.mtp.depth if config.mtp and training else 0
+    flops = 2.0 * config.hidden_size * ((1 + depth) * config.vocab_size)
+    flops += 4 * depth * config.hidden_size**2
+    for branch in (
+        branch for layer in config.stack + depth * config.mtp_stack for branch in layer.branches
+    ):
         specs = branch_specs(config, branch).values()
         flops += 2 * sum(spec.active_size for spec in specs if spec.role in ("matrix", "conv"))
         flops += branch.mixing_flops(seq_len)

@@ -9,6 +9,7 @@ from jaxmodel.config.branches import (
     KINDS,
     AttentionConfig,
     BranchConfig,
+    DeltaConfig,
     Mamba2Config,
     MLPConfig,
     MoEConfig,
@@ -28,6 +29,7 @@ from jaxmodel.config.fields import (
     Size,
 )
 from jaxmodel.config.mesh import MeshConfig
+from jaxmodel.config.mtp import MTPConfig
 from jaxmodel.config.norm import NormConfig
 from jaxmodel.config.patterns import SYMBOLS, parse_pattern
 from jaxmodel.config.rope import LengthScaling
@@ -71,8 +73,8 @@ class LayerConfig(Config):
 class ModelConfig(Config):
     """A language model: embedding, layers, final norm and head.
 
-    Give `pattern`, whose symbols M, *, - and E stand for `mamba2`, `attention`, `mlp` and `moe`,
-    or give `layers`. Either way, `stack` holds the layers with every size filled in.
+    Give `pattern`, whose symbols M, G, *, - and E stand for `mamba2`, `delta`, `attention`, `mlp`
+    and `moe`, or give `layers`. Either way, `stack` holds the layers with all sizes filled in.
 
     Attributes:
         final_norm: True for one like `norm`, false for none, or a config of its own.
@@ -81,6 +83,7 @@ class ModelConfig(Config):
         rope_length: Pins longrope's factors and the dynamic base to those of this length. Unset,
             a row or a packed document chooses by its length, a cache by its capacity, and a
             prompt in `generate` by its length with the new tokens.
+        mtp: Blocks for multi-token prediction, which add a loss in training.
         dropout: On the embedding and on each branch's output, in training.
         residual_fp32: Keep the residual in float32 when computing in a 16-bit type.
     """
@@ -90,6 +93,7 @@ class ModelConfig(Config):
     pattern: ForLayers[str | None] = None
     layers: ForLayers[tuple[LayerConfig, ...] | None] = None
     mamba2: ForLayers[Mamba2Config] = Mamba2Config()
+    delta: ForLayers[DeltaConfig] = DeltaConfig()
     attention: ForLayers[AttentionConfig] = AttentionConfig()
     mlp: ForLayers[MLPConfig] = MLPConfig()
     moe: ForLayers[MoEConfig] = MoEConfig()
@@ -102,6 +106,7 @@ class ModelConfig(Config):
     rope_length: Indirect[Length | None] = None
     embedding_scale: Positive = 1.0
     logit_scale: Positive = 1.0
+    mtp: MTPConfig | None = None
     dropout: ForTraining[Rate] = 0.0
     residual_fp32: ForSpeed[bool] = False
     init: ForTraining[InitConfig] = InitConfig()
@@ -122,7 +127,7 @@ class ModelConfig(Config):
                     f"{kind} only serves a pattern; with layers, set it in each layer's branches",
                 )
         require(self.max_length or not self.learned_positions, "learned_positions needs max_length")
-        self.stack  # noqa: B018 - resolving the layers checks their sizes
+        self.mtp_stack  # noqa: B018 - resolving the layers checks their sizes
 
     @functools.cached_property
     def stack(self) -> tuple[LayerConfig, ...]:
@@ -133,6 +138,20 @@ class ModelConfig(Config):
             layers = tuple(LayerConfig(branches=(getattr(self, kind),)) for kind in kinds)
         resolved = {layer: layer.resolve(self.hidden_size) for layer in dict.fromkeys(layers)}
         return tuple(resolved[layer] for layer in layers)
+
+    @functools.cached_property
+    def mtp_stack(self) -> tuple[LayerConfig, ...]:
+        """The layers of one block of multi-token prediction, if there is one."""
+        last = {branch.kind: branch for layer in self.stack for branch in layer.branches}
+        kinds = [SYMBOLS[symbol] for symbol in parse_pattern(self.mtp.pattern)] if self.mtp else []
+        branches = (last.get(k) or _resolved(getattr(self, k), self.hidden_size) for k in kinds)
+        return tuple(LayerConfig(branches=(branch,)) for branch in branches)
+
+    def named_layers(self) -> dict[str, LayerConfig]:
+        """Every layer by the start of its weights' names: "layers.3", or "mtp.0.layers.1"."""
+        blocks = range(self.mtp.blocks if self.mtp else 0)
+        stacks = {"": self.stack} | {f"mtp.{block}.": self.mtp_stack for block in blocks}
+        return {f"{p}layers.{i}": x for p, stack in stacks.items() for i, x in enumerate(stack)}
 
     @property
     def output_norm(self) -> NormConfig | None:
@@ -153,7 +172,7 @@ class ModelConfig(Config):
     @property
     def distinct_branches(self) -> list[BranchConfig]:
         """Each resolved branch once, in layer order."""
-        layers = dict.fromkeys(self.stack)
+        layers = dict.fromkeys(self.stack + self.mtp_stack)
         return list(dict.fromkeys(branch for layer in layers for branch in layer.branches))
 
     def function_fields(self) -> dict[str, Any]:

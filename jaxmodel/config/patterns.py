@@ -3,14 +3,14 @@
 from jaxmodel.config.fields import MAX_LAYERS
 from jaxmodel.support.errors import require
 
-SYMBOLS = {"M": "mamba2", "*": "attention", "-": "mlp", "E": "moe"}
+SYMBOLS = {"M": "mamba2", "G": "delta", "*": "attention", "-": "mlp", "E": "moe"}
 SYMBOL_OF = {kind: symbol for symbol, kind in SYMBOLS.items()}
 
 
 def parse_pattern(pattern: str) -> str:
     """The pattern's layer symbols, without the pipeline boundaries `|`."""
     symbols = pattern.replace("|", "")
-    require(symbols, f"the pattern {pattern!r} has no layers; use M, *, - and E")
+    require(symbols, f"the pattern {pattern!r} has no layers; use M, G, *, - and E")
     require(
         len(symbols) <= MAX_LAYERS,
         f"the pattern has {len(symbols)} layers, and the limit is {MAX_LAYERS}",
@@ -19,7 +19,7 @@ def parse_pattern(pattern: str) -> str:
         require(
             symbol in SYMBOLS,
             f"the pattern {pattern!r} holds {symbol!r}; "
-            "use M (Mamba2), * (attention), - (MLP), E (experts) and |",
+            "use M (Mamba2), G (gated delta rule), * (attention), - (MLP), E (experts) and |",
         )
     return symbols
 

@@ -1,5 +1,7 @@
 """Every weight of a model, by the name that model folders and both frameworks use."""
 
+from collections.abc import Sequence
+
 from jaxmodel.config.branches import BranchConfig
 from jaxmodel.config.model import LayerConfig, ModelConfig
 from jaxmodel.config.specs import ZEROS, Specs, WeightTable
@@ -25,11 +27,11 @@ def layer_specs(config: ModelConfig, layer: LayerConfig) -> Specs:
     return table.specs
 
 
-def stack_specs(config: ModelConfig) -> Specs:
+def stack_specs(config: ModelConfig, layers: Sequence[LayerConfig] = ()) -> Specs:
     """The weights of the layers, such as `layers.0.mamba2.x_proj`, and of the final norm."""
     specs: Specs = {}
-    distinct = {layer: layer_specs(config, layer) for layer in set(config.stack)}
-    for index, layer in enumerate(config.stack):
+    distinct = {layer: layer_specs(config, layer) for layer in set(layers or config.stack)}
+    for index, layer in enumerate(layers or config.stack):
         specs |= prefixed(f"layers.{index}.", distinct[layer])
     return specs | final_norm_specs(config)
 
@@ -54,8 +56,26 @@ def vocabulary_specs(config: ModelConfig) -> Specs:
     return table.specs
 
 
+def mtp_input_specs(config: ModelConfig) -> Specs:
+    """The weights with which a block of multi-token prediction joins its two inputs."""
+    table = _table(config)
+    init = table.linear_init(2 * config.hidden_size, False)
+    for name in ("embedding", "hidden"):
+        table.norm(f"{name}_norm", table.embed, config.norm)
+        table.linear(f"{name}_proj", table.embed, {"joined": config.hidden_size}, init=init)
+    return table.specs
+
+
+def mtp_specs(config: ModelConfig) -> Specs:
+    """The weights of multi-token prediction, such as `mtp.0.layers.1.mlp.up`."""
+    if not config.mtp:
+        return {}
+    block = mtp_input_specs(config) | stack_specs(config, config.mtp_stack)
+    return {f"mtp.{i}.{name}": x for i in range(config.mtp.blocks) for name, x in block.items()}
+
+
 def weight_specs(config: ModelConfig) -> Specs:
-    return vocabulary_specs(config) | stack_specs(config)
+    return vocabulary_specs(config) | stack_specs(config) | mtp_specs(config)
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 from jaxmodel.config.branches.attention import AttentionConfig
 from jaxmodel.config.branches.base import BranchConfig
+from jaxmodel.config.branches.delta import DeltaConfig
 from jaxmodel.config.branches.mamba1 import Mamba1Config
 from jaxmodel.config.branches.mamba2 import Mamba2Config
 from jaxmodel.config.branches.mlp import MLPConfig
@@ -11,6 +12,7 @@ __all__ = [
     "KINDS",
     "AttentionConfig",
     "BranchConfig",
+    "DeltaConfig",
     "MLPConfig",
     "Mamba1Config",
     "Mamba2Config",
@@ -20,6 +22,7 @@ __all__ = [
 KINDS: dict[str, type[BranchConfig]] = {
     "mamba2": Mamba2Config,
     "mamba1": Mamba1Config,
+    "delta": DeltaConfig,
     "attention": AttentionConfig,
     "mlp": MLPConfig,
     "moe": MoEConfig,

@@ -49,6 +49,10 @@ class BranchConfig(Config, abc.ABC):
         """The mesh axes that shard each logical axis of its weights."""
         return RULES
 
+    def cached_tokens(self, max_length: int) -> int:
+        """The length up to which its state grows, in a cache for `max_length` tokens."""
+        return max_length
+
     @property
     def ropes(self) -> list[RopeConfig]:
         """The rotary embeddings among its fields."""

@@ -15,6 +15,7 @@ from jaxmodel.config.fields import (
 )
 from jaxmodel.config.mesh import MeshConfig
 from jaxmodel.config.specs import ONES, Init, WeightTable, uniform_within
+from jaxmodel.support.errors import require
 
 SelectiveImplementation = Literal["auto", "associative", "sequential", "reference"]
 
@@ -25,6 +26,7 @@ class Mamba1Config(MixerConfig):
     Attributes:
         dt_rank: `ceil(hidden_size / 16)` by default.
         inner_norm_eps: If set, RMSNorms with this epsilon apply to dt, B and C, as in Jamba.
+        inner_norm_scales: Those norms have weights. Falcon-Mamba's have none.
         dt_init: `dt_proj` starts uniform within, or equal to, `dt_init_scale / sqrt(dt_rank)`.
     """
 
@@ -32,9 +34,17 @@ class Mamba1Config(MixerConfig):
     d_state: Size = 16
     dt_rank: AutoSize = AUTO
     inner_norm_eps: Positive | None = None
+    inner_norm_scales: bool = True
     implementation: ForSpeed[SelectiveImplementation] = "auto"
     dt_init: ForTraining[Literal["random", "constant"]] = "random"
     dt_init_scale: ForTraining[Positive] = 1.0
+
+    def _validate(self) -> None:
+        super()._validate()
+        require(
+            self.inner_norm_eps or self.inner_norm_scales,
+            "inner_norm_scales = false needs inner_norm_eps",
+        )
 
     def resolve(self, hidden_size: int) -> Self:
         rank = or_auto(self.dt_rank, math.ceil(hidden_size / 16))
@@ -49,7 +59,7 @@ class Mamba1Config(MixerConfig):
         table.linear("dt_down", channels, rank)
         table.linear("B_proj", channels, state)
         table.linear("C_proj", channels, state)
-        if self.inner_norm_eps:
+        if self.inner_norm_eps and self.inner_norm_scales:
             for name, axes in (("dt", rank), ("B", state), ("C", state)):
                 table.vector(f"{name}_norm_scale", axes, ONES)
         bound = self.dt_init_scale * self.dt_rank**-0.5

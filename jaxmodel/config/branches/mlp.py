@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 from jaxmodel.config.branches.base import BranchConfig
 from jaxmodel.config.fields import AUTO, AutoSize, Bias, Positive, or_auto
 from jaxmodel.config.mesh import MeshConfig
-from jaxmodel.config.specs import Experts, WeightTable
+from jaxmodel.config.specs import Axes, Experts, WeightTable
 from jaxmodel.support.errors import require
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
@@ -32,12 +32,17 @@ class MLPConfig(BranchConfig):
         return self.replace(width=or_auto(self.width, 4 * hidden_size))
 
     def declare_weights(
-        self, table: WeightTable, prefix: str = "", experts: Experts | None = None
+        self,
+        table: WeightTable,
+        prefix: str = "",
+        experts: Experts | None = None,
+        embed: Axes | None = None,
     ) -> None:
+        embed = embed or table.embed
         width = {"expert_mlp" if experts else "mlp": self.width}
         for name in ("gate", "up") if self.gated else ("up",):
-            table.linear(prefix + name, table.embed, width, self.bias, experts=experts)
-        table.linear(f"{prefix}down", width, table.embed, self.bias, experts=experts)
+            table.linear(prefix + name, embed, width, self.bias, experts=experts)
+        table.linear(f"{prefix}down", width, embed, self.bias, experts=experts)
 
     @property
     def mixes_tokens(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from jaxmodel.config.branches.base import BranchConfig
 from jaxmodel.config.branches.mlp import MLPConfig
 from jaxmodel.config.branches.router import RouterConfig
-from jaxmodel.config.fields import ForSpeed, Rewrite, Size
+from jaxmodel.config.fields import Bias, ForSpeed, Rewrite, Size
 from jaxmodel.config.mesh import RULES, MeshConfig, Rules
 from jaxmodel.config.specs import ZEROS, Experts, WeightTable
 from jaxmodel.support.errors import require
@@ -20,6 +20,9 @@ class MoEConfig(BranchConfig):
         expert: The shape of each expert.
         shared: An MLP that every token passes through, added to the experts' result.
         shared_gate: Multiply the shared MLP by the sigmoid of a learned projection.
+        latent: If set, the routed experts work at this width, between two projections that they
+            share, as in Nemotron 3. The router and the shared MLP read the full width.
+        latent_bias: Biases on those two projections.
         placement: How experts are sharded; it never changes the result. "tp_extend_ep" spreads
             whole experts over (ep, tp), "cut" spreads them over ep and shards each one's width
             over tp, and "auto" takes the first where its rules allow.
@@ -33,12 +36,15 @@ class MoEConfig(BranchConfig):
     router: RouterConfig = RouterConfig()
     shared: Annotated[MLPConfig | None, Rewrite.SWITCH_ON] = None
     shared_gate: bool = False
+    latent: Size | None = None
+    latent_bias: Bias = False
     placement: ForSpeed[Literal["auto", "tp_extend_ep", "cut"]] = "auto"
     implementation: ForSpeed[GroupedImplementation] = "auto"
 
     def _validate(self) -> None:
         self.router.resolve(self.experts)
         require(self.shared or not self.shared_gate, "shared_gate needs a shared MLP")
+        require(self.latent or not self.latent_bias, "latent_bias needs latent")
         require(
             self.placement != "tp_extend_ep" or self.router.capacity_factor is None,
             f"placement = 'tp_extend_ep' allows no capacity_factor ({self.router.capacity_factor})",
@@ -61,7 +67,13 @@ class MoEConfig(BranchConfig):
         table.linear("router", table.embed, choices, self.router.bias, float32=True)
         if self.router.expert_bias:
             table.vector("expert_bias", choices, ZEROS, float32=True, trainable=False)
-        self.expert.declare_weights(table, "experts_", Experts(self.experts, self.router.top_k))
+        # The experts' narrow axis is an "embed" too, so that fsdp shards it.
+        experts, embed = Experts(self.experts, self.router.top_k), table.embed
+        if self.latent:
+            embed = {"embed": self.latent}
+            table.linear("latent_down", table.embed, {"latent": self.latent}, self.latent_bias)
+            table.linear("latent_up", {"latent": self.latent}, table.embed, self.latent_bias)
+        self.expert.declare_weights(table, "experts_", experts, embed)
         if self.shared:
             self.shared.declare_weights(table, "shared_")
         if self.shared_gate:
@@ -95,4 +107,5 @@ class MoEConfig(BranchConfig):
     def summary(self) -> str:
         shared = f", shared {self.shared.width}" if self.shared else ""
         chosen = f"top {self.router.top_k} of {self.experts} by {self.router.score}"
-        return f"{chosen}, {self.expert.summary()}{shared}"
+        latent = f", latent {self.latent}" if self.latent else ""
+        return f"{chosen}, {self.expert.summary()}{latent}{shared}"
