@@ -13,6 +13,7 @@ class Candidate(Protocol):
     """The implementation that is compared with a recording of JAX."""
 
     name: str
+    drafts: bool  # Whether it runs multi-token prediction.
 
     def run(
         self, tokens: np.ndarray, *, inputs: Trace | None = None, cached: bool = False

@@ -20,7 +20,6 @@ from parity.taps import (
     Trace,
     depth_order,
     has_capacity,
-    residual_before,
     routers,
     tap_points,
 )
@@ -50,18 +49,18 @@ class _Check:
 def _check(config: ModelConfig, got: Trace, want: Trace, limits: Limits, *, alone: bool) -> _Check:
     """Errors at every tap point, leaving out the tokens that a near-tie routed differently."""
     moes, everything = routers(config), np.ones(want["embedding"].shape[:2], bool)
-    check, layer = _Check({}, {}, [], everything), None
+    check, feeding = _Check({}, {}, [], everything), None
     allowed = limits.alone if alone else limits.accumulated
     for tap in tap_points(config):
-        if tap.layer != layer:
+        if tap.input != feeding:
             # A different expert changes its token, and through the next mixer all later ones.
             check.judged = everything if alone else np.minimum.accumulate(check.judged, axis=1)
-            layer = tap.layer
-        if (experts := f"{tap.name}.experts") in got and layer is not None:
+            feeding = tap.input
+        if (experts := f"{tap.name}.experts") in got and feeding is not None:
             router, scores = moes[tap.name].router, f"{tap.name}.scores"
             slack = min(allowed[tap.name].min(), 1.0)
             if not alone:  # The scores inherit the error of the layer's input.
-                slack = np.clip(allowed[residual_before(layer)], slack, 1.0)
+                slack = np.clip(allowed[feeding], slack, 1.0)
             ties, faults = metrics.compare_choices(
                 got[experts], want[experts], want[scores], got.get(scores), router, slack
             )
@@ -133,6 +132,10 @@ def judge(
     coarsest = metrics.coarsest(computed, *(w.rounded_to for w in weights if w.rounded_to))
 
     pairs = _pairs(recording, candidate)
+    drafts = (
+        candidate.drafts and config.named_layers().keys() == stored.config.named_layers().keys()
+    )
+    tapped = config if drafts else config.replace(mtp=None)
     alone, plain = pairs["alone"][0], pairs["accumulated"][0]
     gradients = candidate.gradients(tokens) if recording.gradients else {}
     rewritten = rewritten_gradients(config, stored.config) if gradients else set()
@@ -140,7 +143,7 @@ def judge(
 
     def evaluate(limits: Limits) -> tuple[dict[str, _Check], list[WeightDifference]]:
         checks = {
-            k: _check(config, *pair, limits, alone=k in ISOLATED_CHECKS)
+            k: _check(tapped, *pair, limits, alone=k in ISOLATED_CHECKS)
             for k, pair in pairs.items()
         }
         same_routes = bool(checks["accumulated"].judged.all())
@@ -164,7 +167,7 @@ def judge(
             metrics.accumulated_tolerance(floor, tap.depth),
             {name: c.limits[tap.name] for name, c in checks.items() if tap.name in c.limits},
         )
-        for tap in tap_points(config)
+        for tap in tap_points(tapped)
     ]
 
     judged = {name: check.judged for name, check in checks.items()}
@@ -173,7 +176,8 @@ def judge(
         *notes.on_capacity(config, decodes="decoding" in checks),
         *notes.on_ties(judged, grads=bool(gradients)),
         *notes.on_rounding(limits, coarsest, coarsest if tolerance else computed),
-        *notes.on_hidden_routers(config, candidate.name, plain),
+        *notes.on_hidden_routers(tapped, candidate.name, plain),
+        *([] if tapped == config else ["Multi-token prediction was not compared."]),
         *candidate.notes(tokens.shape[1], cache_fails=any(p.fails("cached") for p in points)),
         *notes.on_rewritten_gradients(rewritten),
         *notes.on_what_did_not_run(recording, stored),

@@ -144,7 +144,7 @@ def _is_near_tie(
     slack = tolerance * np.ptp(scores[np.isfinite(scores)])
     if router.groups and router.top_groups:
         groups = scores.reshape(router.groups, -1)
-        counted = router.top_k // router.top_groups
+        counted = router.ranked_per_group
         group_scores = np.sort(groups, -1)[:, -counted:].sum(-1)
         used = np.isin(np.arange(router.groups), chosen // groups.shape[1])
         if used.sum() > router.top_groups:

@@ -50,8 +50,7 @@ class Cache:
             )
         what = f"a cache of {batch_size} x {max_length} tokens"
         if device.type == "cpu":  # There, running out ends the process with no error.
-            one, two = (_row_bytes(layers, length) for length in (1, 2))
-            needed = batch_size * (one + (two - one) * (max_length - 1))
+            needed = batch_size * sum(_row_bytes(layer, max_length) for layer in layers)
             require_memory(
                 needed, host_memory(), f"cpu has no memory for {what}, which", _MEMORY_ADVICE
             )
@@ -83,7 +82,10 @@ class Cache:
         return lengths
 
 
-def _row_bytes(layers: Sequence[CachedLayer], max_length: int) -> int:
-    """The size of one row's states. It is linear in `max_length`, so two lengths determine it."""
-    states = (state for layer in layers for state in layer.empty_states(1, max_length).values())
-    return sum(tensor.nbytes for state in states for tensor in state.values())
+def _row_bytes(layer: CachedLayer, max_length: int) -> int:
+    """The size of one row's states. It is linear in the tokens kept, so two lengths give it."""
+    total, short, long = 0, layer.empty_states(1, 1), layer.empty_states(1, 2)
+    for branch in layer.config.branches:
+        one, two = (sum(x.nbytes for x in states[branch.kind].values()) for states in (short, long))
+        total += one + (two - one) * (branch.cached_tokens(max_length) - 1)
+    return total

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from jaxmodel.config.sampling import Sampling
-from jaxmodel.config.weights import final_norm_specs, vocabulary_specs, weight_specs
+from jaxmodel.config.weights import vocabulary_specs, weight_specs
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.support.errors import InputError, notice
 from jaxmodel.support.memory import host_memory, require_memory
@@ -20,11 +20,9 @@ from torch_bridge.cache import Cache
 from torch_bridge.device import memory_errors, usable_device
 from torch_bridge.layers.base import Aux, Hidden, scaled
 from torch_bridge.layers.call import Call
-from torch_bridge.layers.layer import Layer
 from torch_bridge.layers.linear import Linear
-from torch_bridge.layers.norm import Norm
 from torch_bridge.layers.source import WeightSource
-from torch_bridge.layers.weights import WeightedModule
+from torch_bridge.layers.stack import MTPBlock, Stack
 from torch_bridge.ops import Operators
 from torch_bridge.ranks import Ranks
 from torch_bridge.switches import PREFILL_CHUNK
@@ -41,7 +39,8 @@ class Output(NamedTuple):
         hidden: The hidden states after the final norm.
         cache: The cache that was given, which now holds these tokens too.
         aux: Taps, if asked for, under names such as "layers.3" and "layers.3.moe.experts". A
-            router with a capacity always adds its count, such as "layers.3.moe.dropped".
+            router with a capacity always adds its count, such as "layers.3.moe.dropped". With
+            multi-token prediction, "mtp_input" is what `Model.draft` takes.
     """
 
     logits: Float[Tensor, "batch #seq vocab"] | None
@@ -50,7 +49,7 @@ class Output(NamedTuple):
     aux: Aux
 
 
-class Model(WeightedModule):
+class Model(Stack):
     """A language model for inference. Make one with `torch_bridge.load` or `from_stored`.
 
     Tokens (batch, seq) pass through the embedding, the layers, the final norm and the head, to
@@ -62,14 +61,10 @@ class Model(WeightedModule):
 
     def __init__(self, source: WeightSource) -> None:
         config = source.config
-        super().__init__(source, vocabulary_specs(config) | final_norm_specs(config))
-        self.config, self.assets, self._ranks = config, source.stored.assets, source.ranks
-        self.layers = nn.ModuleList(
-            Layer(source.child(f"layers.{index}"), layer)
-            for index, layer in enumerate(config.stack)
-        )
-        final = config.output_norm
-        self.final_norm = final and Norm(self, "final_norm", final)
+        super().__init__(source, config.stack, vocabulary_specs(config))
+        self.assets, self._ranks = source.stored.assets, source.ranks
+        blocks = range(config.mtp.blocks if config.mtp else 0)
+        self.mtp = nn.ModuleList(MTPBlock(source.child(f"mtp.{index}")) for index in blocks)
         head = "embedding" if config.tied_head else "head"
         self.head_linear = Linear(self, head, bias_of=["head"])
         self.eval()
@@ -113,16 +108,12 @@ class Model(WeightedModule):
         return dict(self.named_parameters())
 
     @property
-    def _layers(self) -> list[Layer]:
-        return cast("list[Layer]", list(self.layers))
-
-    @property
     def device(self) -> torch.device:
         return self.params["embedding"].device
 
     def init_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty cache for `batch_size` rows of at most `max_length` real tokens each."""
-        return Cache(self._layers, batch_size, max_length, self.device)
+        return Cache(self.layer_list, batch_size, max_length, self.device)
 
     def forward(
         self,
@@ -144,13 +135,62 @@ class Model(WeightedModule):
             cache: From `init_cache`. It is written in place, and overrunning it raises.
             taps: Put every branch's and layer's output into `aux`.
         """
+        options = {"segment_ids": segment_ids, "positions": positions, "taps": taps}
+        return self._run(tokens, None, 0, mask, cache, logits, **options)
+
+    def draft(
+        self,
+        hidden: Float[Tensor | np.ndarray, "batch seq hidden"],
+        tokens: Int[Tensor | np.ndarray, "batch seq"],
+        *,
+        depth: int = 1,
+        mask: Bool[Tensor | np.ndarray, "batch seq"] | None = None,
+        segment_ids: Int[Tensor | np.ndarray, "batch seq"] | None = None,
+        positions: Int[Tensor | np.ndarray, "batch seq"] | None = None,
+        cache: Cache | None = None,
+        logits: Literal["all", "last", "none"] = "all",
+        taps: bool = False,
+    ) -> Output:
+        """Run one depth of multi-token prediction. The other options are those of a call.
+
+        Args:
+            hidden: `aux["mtp_input"]` of the model's call or, past depth 1, of the depth before.
+            tokens: At each position t, token t + depth. The logits are for the token after it.
+            cache: This depth's own, from `init_draft_cache`.
+        """
+        self._block(depth)
+        hidden, tokens = to_tensor(hidden).to(self.device, self.dtype), to_tensor(tokens)
+        if hidden.shape != (wanted := (*tokens.shape, self.config.hidden_size)):
+            raise InputError(f"hidden must have the shape {wanted}, not {tuple(hidden.shape)}")
+        options = {"segment_ids": segment_ids, "positions": positions, "taps": taps}
+        return self._run(tokens, hidden, depth, mask, cache, logits, **options)
+
+    def init_draft_cache(self, batch_size: int, max_length: int) -> Cache:
+        """An empty cache for one depth of `draft`."""
+        return Cache(self._block(1).layer_list, batch_size, max_length, self.device)
+
+    def _block(self, depth: int) -> MTPBlock:
+        return cast(MTPBlock, self.mtp[self.config.mtp_block(depth)])
+
+    def _run(
+        self,
+        tokens: Any,
+        previous: Hidden | None,
+        depth: int,
+        mask: Any,
+        cache: Cache | None,
+        logits: str,
+        **options: Any,
+    ) -> Output:
         if logits not in ("all", "last", "none"):
             raise InputError(f'logits must be "all", "last" or "none", not {logits!r}')
         tokens, aux = self._checked(to_tensor(tokens), mask), Aux()
-        call = self._call(
-            tokens, cache, mask, segment_ids=segment_ids, positions=positions, taps=taps
-        )
-        hidden = self._hidden(tokens, call, cache, aux)
+        stack = self._block(depth) if depth else self
+        call = self._call(stack, tokens, cache, mask, **options)
+        x = self._embed(tokens, call, depth)
+        if previous is not None:
+            x = self._block(depth).join(x, call.compact(previous))
+        hidden = stack.run_layers(x, call, cache, aux)
         ordered = call.restore(hidden)
         scores = None
         if logits != "none":
@@ -209,46 +249,18 @@ class Model(WeightedModule):
 
     def _feed(self, tokens: Tensor, mask: Any, cache: Cache) -> Float[Tensor, "batch hidden"]:
         """Add tokens that are known to be valid to the cache, and give the last hidden state."""
-        return self._hidden(tokens, self._call(tokens, cache, mask), cache, {}, last=True)[:, 0]
+        call = self._call(self, tokens, cache, mask)
+        return self.run_layers(self._embed(tokens, call), call, cache, {}, last=True)[:, 0]
 
-    def _call(self, tokens: Tensor, cache: Cache | None, mask: Any, **options: Any) -> Call:
+    def _call(
+        self, stack: Stack, tokens: Tensor, cache: Cache | None, mask: Any, **options: Any
+    ) -> Call:
         if cache is not None:
-            cache.check_layers(self._layers)
+            cache.check_layers(stack.layer_list)
         limit = self.config.max_length if self.config.learned_positions else None
         return Call(
             tokens.shape, self.device, mask=mask, cache=cache, position_limit=limit, **options
         )
-
-    def _hidden(
-        self, tokens: Tensor, call: Call, cache: Cache | None, aux: Aux, *, last: bool = False
-    ) -> Hidden:
-        """The final hidden states, real tokens first; with `last`, only that of the last one."""
-        residual = self._embed(call.compact(tokens.to(self.device)), call)
-        if call.taps:
-            aux["embedding"] = residual
-        if self.config.residual_fp32:
-            residual = residual.float()
-        update, layers, last_mixing = None, self._layers, None
-        if last and call.seq > 1:  # The layers after `last_mixing` need only the last token.
-            mixing = (i for i, layer in enumerate(layers) if layer.mixes_tokens)
-            last_mixing = max(mixing, default=0)
-        for index, layer in enumerate(layers):
-            layer_aux: Aux = {}
-            states = cache.states[index] if cache else None
-            residual, update = layer.run_branches(residual, update, call, states, layer_aux)
-            if layer_aux:
-                aux |= {f"layers.{index}.{name}": value for name, value in layer_aux.items()}
-            if call.taps:
-                aux[f"layers.{index}"] = residual + update
-            if index == last_mixing:
-                residual, update = call.last(residual), call.last(update)
-        assert update is not None  # There is at least one layer.
-        if not self.final_norm:
-            return (residual + update).to(self.dtype)
-        hidden = self.final_norm.add_and_normalize(update, residual)[0]
-        if call.taps:
-            aux["final_norm"] = hidden
-        return hidden
 
     def _checked(self, tokens: Tensor, mask: Any) -> Tensor:
         """Token ids are checked only where they lie on the host, so that nothing waits."""
@@ -270,10 +282,11 @@ class Model(WeightedModule):
                     )
         return tokens
 
-    def _embed(self, tokens: Tensor, call: Call) -> Hidden:
+    def _embed(self, tokens: Tensor, call: Call, ahead: int = 0) -> Hidden:
+        tokens = call.compact(tokens.to(self.device))
         x = scaled(F.embedding(tokens, self.params["embedding"]), self.config.embedding_scale)
         if not self.config.learned_positions:
             return x
         table = self.params["positions"]
-        # Only padding can lie past the table.
-        return x + F.embedding(call.positions.clamp(0, len(table) - 1), table)
+        # Only padding and the last drafts can lie past the table.
+        return x + F.embedding((call.positions + ahead).clamp(0, len(table) - 1), table)

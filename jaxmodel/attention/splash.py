@@ -11,7 +11,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxmodel.attention.cache import Partial
+from jaxmodel.attention.cache import NEVER, Partial
 from jaxmodel.attention.reference import Keys, Queries, SegmentIds
 from jaxmodel.ops.padding import pad_to_multiple
 from jaxmodel.sharding import mesh_sizes
@@ -23,27 +23,39 @@ _BLOCK = 512
 
 
 def attention(
-    q: Queries, k: Keys, v: Keys, ids: SegmentIds, mesh: Mesh | None, block: int | None = None
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    ids: SegmentIds,
+    mesh: Mesh | None,
+    block: int | None = None,
+    window: int | None = None,
 ) -> Queries:
     """Causal attention of scaled queries. Under `cp`, each shard gathers the keys and values."""
-    return _causal(q, k, v, ids, mesh, block or _BLOCK, save_residuals=False)
+    return _causal(q, k, v, ids, mesh, block or _BLOCK, window, save_residuals=False)
 
 
 def partial_attention(
-    q: Queries, k: Keys, v: Keys, ids: SegmentIds, mesh: Mesh | None, block: int | None = None
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    ids: SegmentIds,
+    mesh: Mesh | None,
+    block: int | None = None,
+    window: int | None = None,
 ) -> Partial:
     """`attention` in a form that cached keys can be merged into. It has no gradient."""
-    out, (logsumexp,) = _causal(q, k, v, ids, mesh, block or _BLOCK, save_residuals=True)
+    out, (logsumexp,) = _causal(q, k, v, ids, mesh, block or _BLOCK, window, save_residuals=True)
     return Partial(out, logsumexp[..., None])
 
 
-def attend_cached(q: Queries, k: Array, v: Array, continues: Array, visible: Array) -> Partial:
-    """One block of the cache, on one device; see `cache.add_cached`."""
+def attend_cached(q: Queries, k: Array, v: Array, order: Array, reach: Array) -> Partial:
+    """One block of the cache, with no window and on one device; see `cache.add_cached`."""
     length = q.shape[2]
     q, k, v = (pad_to_multiple(x, 2, _LANES) for x in (q, k, v))
     # Only a continuing query and a visible slot have the same id, 1. Padding has 0, then 2.
     continues, visible = (
-        pad_to_multiple(x, 1, _LANES).astype(jnp.int32) for x in (continues, visible)
+        pad_to_multiple(x, 1, _LANES).astype(jnp.int32) for x in (order < NEVER, reach > 0)
     )
     mask = splash.FullMask((q.shape[2], k.shape[2]))
     kernel = _kernel(mask, q.shape[1], 1, _BLOCK, save_residuals=True)
@@ -89,9 +101,17 @@ def _swap_halves(x: Array, axis: int, over: Any) -> Array:
     return jnp.concatenate([kept, mirrored], axis)
 
 
-def causal_kernel(length: int, heads: int, shards: int, block: int, save_residuals: bool) -> Any:
-    """The kernel for causal queries in the order of `zigzag`."""
-    mask = splash.CausalMask((length, length))
+def causal_kernel(
+    length: int,
+    heads: int,
+    shards: int,
+    block: int,
+    save_residuals: bool,
+    window: int | None = None,
+) -> Any:
+    """The kernel for causal queries in the order of `zigzag`. It skips masked blocks."""
+    shape = (length, length)
+    mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
     mask.q_sequence = zigzag(length, shards)
     return _kernel(mask, heads, shards, block, save_residuals)
 
@@ -103,6 +123,7 @@ def _causal(
     ids: Array | None,
     mesh: Mesh | None,
     block: int,
+    window: int | None,
     save_residuals: bool,
 ) -> Any:
     sizes, length = mesh_sizes(mesh), q.shape[2]
@@ -110,7 +131,9 @@ def _causal(
     # Padding at the end is invisible to causal queries.
     q, k, v = (pad_to_multiple(x, 2, multiple) for x in (q, k, v))
     ids = None if ids is None else pad_to_multiple(ids, 1, multiple, mode="edge")
-    kernel = causal_kernel(q.shape[2], q.shape[1] // sizes.tp, sizes.cp, block, save_residuals)
+    kernel = causal_kernel(
+        q.shape[2], q.shape[1] // sizes.tp, sizes.cp, block, save_residuals, window
+    )
     batch, _, seq = spec = shard_axes(mesh, batch=len(q), heads=q.shape[1], seq=q.shape[2])
 
     def on_shard(kernel: Callable, q: Array, k: Array, v: Array, ids: Any) -> Any:

@@ -10,43 +10,53 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float
 
-from jaxmodel.attention.cache import KVCache, Partial
+from jaxmodel.attention.blocks import keys_before, over_blocks
+from jaxmodel.attention.cache import KVCache, Partial, query_order
 from jaxmodel.attention.reference import Dropout, Keys, Queries, SegmentIds
 from jaxmodel.ops.dots import dot, einsum, inner
-from jaxmodel.ops.padding import pad_to_multiple
 from jaxmodel.ops.sums import sum_of_outers, sum_over
 from jaxmodel.sharding import constrain, target_platform
 from jaxmodel.sharding.collectives import gather
 from jaxmodel.sharding.shards import on_shards, shard_axes
 
 _BLOCK = 128
-# A band of blocks reads only the keys up to its own end. More bands skip more of the masked
-# half, and take longer to compile.
-_BANDS = 4
 _MASKED = -1e30
 
 QueryBlock = Float[Array, "batch kv_heads group block head_dim"]
 
 
 def attention(
-    q: Queries, k: Keys, v: Keys, ids: SegmentIds, mesh: Mesh | None, block: int | None = None
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    ids: SegmentIds,
+    mesh: Mesh | None,
+    block: int | None = None,
+    window: int | None = None,
 ) -> Queries:
     """Causal attention of scaled queries. Under `cp`, each shard gathers the keys and values."""
-    attend = functools.partial(_attend_block, target_platform(mesh))
-    return _sharded(attend, block or _BLOCK, q, k, v, ids, mesh)
+    attend = functools.partial(_attend_block, target_platform(mesh), window)
+    return _sharded(attend, block or _BLOCK, window, q, k, v, ids, mesh)
 
 
 def partial_attention(
-    q: Queries, k: Keys, v: Keys, ids: SegmentIds, mesh: Mesh | None, block: int | None = None
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    ids: SegmentIds,
+    mesh: Mesh | None,
+    block: int | None = None,
+    window: int | None = None,
 ) -> Partial:
     """`attention` in a form that cached keys can be merged into."""
-    return _sharded(_causal_softmax, block or _BLOCK, q, k, v, ids, mesh)
+    attend = functools.partial(_causal_softmax, window)
+    return _sharded(attend, block or _BLOCK, window, q, k, v, ids, mesh)
 
 
-def attend_cached(q: Queries, k: Array, v: Array, continues: Array, visible: Array) -> Partial:
+def attend_cached(q: Queries, k: Array, v: Array, order: Array, reach: Array) -> Partial:
     """One block of the cache; see `cache.add_cached`."""
     grouped = q.reshape(*k.shape[:2], -1, *q.shape[2:])
-    partial = _softmax(grouped, k, v, continues[:, :, None] & visible[:, None])
+    partial = _softmax(grouped, k, v, order[:, :, None] < reach[:, None])
     return jax.tree.map(lambda x: x.reshape(*q.shape[:3], -1), partial)
 
 
@@ -58,74 +68,50 @@ def general_attention(
     cache: KVCache | None,
     dropout: Dropout | None,
     mesh: Mesh | None,
+    window: int | None = None,
 ) -> Queries:
     """`attention` with dropout, or with a cache that gradients reach. It scores every slot."""
-    cached = cache and cache.read(0, cache.slots)
+    cached, order = (
+        cache and cache.read(0, cache.slots, window),
+        query_order(ids, (len(q), q.shape[2])),
+    )
 
     @jax.checkpoint
-    def attend(q: QueryBlock, start: Array, k: Array, v: Array, ids: Array | None) -> Array:
+    def attend(q: QueryBlock, start: Array, first: Array, *seen: Any) -> Array:
         def drop(part: int) -> Callable[[Array], Array] | None:
             return (lambda weights: dropout(weights, 2 * start + part)) if dropout else None
 
-        total = _causal_softmax(q, start, k, v, ids, drop(0))
+        total = _causal_softmax(window, q, start, first, *seen, drop=drop(0))
         if cached:
-            keys, values, visible = cached
-            continues = _mask(start + jnp.arange(q.shape[3])[:, None], jnp.zeros((1, 1), int), ids)
-            total = total.merge(_softmax(q, keys, values, continues & visible[:, None], drop(1)))
+            keys, values, reach = cached
+            own = jnp.take(order, start + jnp.arange(q.shape[3]), axis=1, mode="clip")
+            total = total.merge(_softmax(q, keys, values, own[..., None] < reach[:, None], drop(1)))
         return total.out.astype(q.dtype)
 
     # Outside shard_map, so that dropout draws the same bits on every mesh.
     q, k, v = (constrain(x, mesh, ("batch", "heads", None, None)) for x in (q, k, v))
-    return _over_blocks(attend, _BLOCK, q, k, v, ids)
+    return over_blocks(attend, _BLOCK, window, q, k, v, ids)
 
 
 def _sharded(
-    attend: Callable, block: int, q: Queries, k: Keys, v: Keys, ids: SegmentIds, mesh: Mesh | None
+    attend: Callable,
+    block: int,
+    window: int | None,
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    ids: SegmentIds,
+    mesh: Mesh | None,
 ) -> Any:
     rows, heads, seq = shard_axes(mesh, batch=len(q), heads=q.shape[1], seq=q.shape[2])
 
     def on_shard(q: Array, k: Array, v: Array, ids: Array | None) -> Any:
         offset = jax.lax.axis_index(seq) * q.shape[2] if seq else None
-        return _over_blocks(attend, block, q, gather(k, seq, 2), gather(v, seq, 2), ids, offset)
+        k, v = gather(k, seq, 2), gather(v, seq, 2)
+        return over_blocks(attend, block, window, q, k, v, ids, offset)
 
     spec = P(rows, heads, seq)
     return on_shards(on_shard, mesh, (spec, spec, spec, P(rows)), spec)(q, k, v, ids)
-
-
-def _over_blocks(
-    attend: Callable,
-    block: int,
-    q: Array,
-    k: Array,
-    v: Array,
-    ids: Array | None,
-    offset: Array | None = None,
-) -> Any:
-    """Join `attend(block, start, k, v, ids)` over the blocks of queries.
-
-    `offset` is the index of the first query among the keys, if the queries are a shard of them.
-    """
-    batch, heads, length, width = q.shape
-    size = min(block, length)
-    count = -(-length // size)
-    q = pad_to_multiple(q, 2, size)
-    blocks = jnp.moveaxis(q.reshape(batch, k.shape[1], -1, count, size, width), 3, 0)
-    starts = jnp.arange(count) * size + (0 if offset is None else offset)
-    per_band = -(-count // (_BANDS if offset is None else 1))
-
-    def band(first: int) -> Any:
-        last = min(first + per_band, count)
-        end = last * size if offset is None else None
-        seen = k[:, :, :end], v[:, :, :end], None if ids is None else ids[:, :end]
-        if last - first == 1:
-            return jax.tree.map(lambda x: x[None], attend(blocks[first], starts[first], *seen))
-        return jax.lax.map(lambda x: attend(*x, *seen), (blocks[first:last], starts[first:last]))
-
-    def join(*bands: Array) -> Array:
-        x = jnp.moveaxis(jnp.concatenate(bands), 0, 3)
-        return x.reshape(batch, heads, count * size, -1)[:, :, :length]
-
-    return jax.tree.map(join, *(band(first) for first in range(0, count, per_band)))
 
 
 def _softmax(
@@ -145,53 +131,64 @@ def _softmax(
 
 
 def _causal_softmax(
+    window: int | None,
     q: QueryBlock,
     start: Array,
+    first: Array,
     k: Array,
     v: Array,
     ids: Array | None,
     drop: Callable[[Array], Array] | None = None,
 ) -> Partial:
-    rows = start + jnp.arange(q.shape[3])
-    return _softmax(q, k, v, _mask(rows[:, None], jnp.arange(k.shape[2])[None], ids), drop)
+    size, start = q.shape[3], start - first
+    first, k, v, ids = keys_before(start + size, window and window + size, k, v, ids)
+    rows = start - first + jnp.arange(size)
+    return _softmax(q, k, v, _mask(rows[:, None], jnp.arange(k.shape[2])[None], ids, window), drop)
 
 
-def _mask(queries: Array, keys: Array, ids: Array | None) -> Bool[Array, "#batch _ _"]:
+def _mask(
+    queries: Array, keys: Array, ids: Array | None, window: int | None
+) -> Bool[Array, "#batch _ _"]:
     """Whether the queries at some indices attend to the keys at others. The two broadcast."""
+    near = (keys <= queries) & (queries - keys < window) if window else keys <= queries
     if ids is None:
-        return (keys <= queries)[None]
+        return near[None]
     own, other = (jnp.take(ids, at, axis=1, mode="clip") for at in (queries, keys))
-    return (keys <= queries) & (own == other)
+    return near & (own == other)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend_block(
-    platform: str, q: QueryBlock, start: Array, k: Array, v: Array, ids: Array | None
-) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend_block(platform: str, window: int | None, *inputs: Any) -> Array:
     """As in flash attention, the backward pass recomputes the scores from the logsumexp."""
-    return _forward(platform, q, start, k, v, ids)[0]
+    return _forward(platform, window, *inputs)[0]
 
 
-def _forward(platform: str, *inputs: Any) -> tuple[Array, tuple]:
-    out, logsumexp = _causal_softmax(*inputs)
+def _forward(platform: str, window: int | None, *inputs: Any) -> tuple[Array, tuple]:
+    out, logsumexp = _causal_softmax(window, *inputs)
     out = out.astype(inputs[0].dtype)
     return out, (inputs, out, logsumexp)
 
 
-def _backward(platform: str, residuals: tuple, dout: Array) -> tuple:
+def _backward(platform: str, window: int | None, residuals: tuple, dout: Array) -> tuple:
     """The scores are (keys, queries) here, so that no matmul needs them transposed."""
-    (q, start, k, v, ids), out, logsumexp = residuals
-    shape, rows = q.shape, start + jnp.tile(jnp.arange(q.shape[3]), q.shape[2])
+    (q, start, first, *given), out, logsumexp = residuals
+    size, start = q.shape[3], start - first
+    first, k, v, ids = keys_before(start + size, window and window + size, *given)
+    shape, rows = q.shape, start - first + jnp.tile(jnp.arange(q.shape[3]), q.shape[2])
     delta = sum_over(out.astype(jnp.float32) * dout, -1, platform)
     q, dout, logsumexp, delta = (
         x.reshape(*shape[:2], len(rows), -1) for x in (q, dout, logsumexp, delta)
     )
-    mask = _mask(rows[None], jnp.arange(k.shape[2])[:, None], ids)[:, None]
+    mask = _mask(rows[None], jnp.arange(k.shape[2])[:, None], ids, window)[:, None]
     weights = jnp.exp(jnp.where(mask, inner(k, q) - logsumexp.mT, _MASKED))
     dscores = (weights * (inner(v, dout) - delta.mT)).astype(q.dtype)
     dq = sum_of_outers(k, dscores, platform).mT.reshape(shape)
     dk, dv = dot(dscores, q), dot(weights.astype(v.dtype), dout)
-    return dq.astype(q.dtype), None, dk.astype(k.dtype), dv.astype(v.dtype), None
+    dk, dv = (
+        jax.lax.dynamic_update_slice_in_dim(jnp.zeros_like(x), dx.astype(x.dtype), first, 2)
+        for x, dx in zip(given[:2], (dk, dv), strict=True)
+    )
+    return dq.astype(q.dtype), None, None, dk, dv, None
 
 
 _attend_block.defvjp(_forward, _backward)

@@ -43,8 +43,12 @@ def _convert(args: argparse.Namespace, options: dict[str, Any]) -> None:
         stored = _with_tokenizer(stored, args.tokenizer)
     if args.dtype:
         stored = folders.cast(stored, args.dtype)
+    if args.drop_mtp:
+        stored = stored.without_mtp()
     folders.write_model(stored, args.dest, format=args.to, overwrite=args.overwrite, **options)
-    say(f"wrote {count_parameters(stored.config):,} parameters to {args.dest} ({args.to})")
+    say(
+        f"wrote {count_parameters(stored.config, mtp=True):,} parameters to {args.dest} ({args.to})"
+    )
 
 
 def _parser() -> Parser:
@@ -70,6 +74,7 @@ def _parser() -> Parser:
         metavar="N",
         help="the length that selects longrope's factors and the dynamic base",
     )
+    add("--drop-mtp", action="store_true", help="leave out multi-token prediction")
     add("--family", metavar="MODEL_TYPE", help="with --to hf (the source's, or the nearest)")
     add(
         "--safetensors",

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> None:
     parser = Parser(
         "jaxmodel describe",
         "Show a model's layers and sizes, and the formats that it converts to.\n"
-        "A folder's tensors are checked; of a hub model, only the config is fetched.",
+        "config.json is enough. If a folder has tensors too, they are checked.",
         "jaxmodel describe HuggingFaceTB/SmolLM2-135M-Instruct",
     )
     add = parser.add_mutually_exclusive_group(required=True).add_argument
@@ -55,6 +55,7 @@ def _description(format: str, config: ModelConfig) -> dict[str, Any]:
         "format": format,
         "parameters": count_parameters(config),
         "active_parameters": count_parameters(config, active=True),
+        "mtp_parameters": count_parameters(config, mtp=True) - count_parameters(config),
         "layers": [layer.name for layer in config.stack],
         "converts_to": folders.fitting_formats(config),
         "hf_families": families,
@@ -78,6 +79,9 @@ def _table(description: dict[str, Any], config: ModelConfig) -> str:
     for branch, count in branches.items():
         size = sum(spec.size for spec in branch_specs(config, branch).values() if spec.trainable)
         rows.append((f"  {count} x {branch.kind}", f"{branch.summary()}; {size:,} parameters each"))
+    if mtp := config.mtp:
+        size = f"{description['mtp_parameters']:,} more parameters"
+        rows.append(("multi-token", f"depth {mtp.depth}: {mtp.pattern}; {size}"))
     rows.append(("converts to", ", ".join(description["converts_to"])))
     rows.append(("as hf", ", ".join(description["hf_families"]) or description["hf_obstacle"]))
     width = max(len(label) for label, _ in rows) + 2

@@ -71,10 +71,20 @@ def all_differences(ours: ModelConfig, theirs: ModelConfig) -> list[Difference]:
     if [x.name for x in ours.mtp_stack] == [x.name for x in theirs.mtp_stack]:
         for pair in zip(ours.mtp_stack, theirs.mtp_stack, strict=True):
             found += () if pair in pairs else comparison.layers(*pair)
+    found = [_with_window_effect(d, ours, theirs) for d in found]
     if comparison.rope_length_matters:
         found = [difference for difference in found if difference.setting != "rope_length"]
         found.append(Difference("rope_length", ours.rope_length, theirs.rope_length))
     return found
+
+
+def _with_window_effect(found: Difference, ours: ModelConfig, theirs: ModelConfig) -> Difference:
+    """A window that spans all of a model's `max_length` is the same as none."""
+    if found.setting != "attention.window":
+        return found
+    pairs = (found.ours, ours.max_length), (found.theirs, theirs.max_length)
+    hides = any(window and window < (length or math.inf) for window, length in pairs)
+    return found if hides else dataclasses.replace(found, effect=Effect.INDIRECT)
 
 
 def differences(ours: ModelConfig, theirs: ModelConfig) -> list[Difference]:

@@ -147,6 +147,14 @@ class ModelConfig(Config):
         branches = (last.get(k) or _resolved(getattr(self, k), self.hidden_size) for k in kinds)
         return tuple(LayerConfig(branches=(branch,)) for branch in branches)
 
+    def mtp_block(self, depth: int) -> int:
+        """The index of the block that serves a depth of multi-token prediction, counted from 1."""
+        if self.mtp is None:
+            raise InputError("the model has no multi-token prediction; its config has no mtp")
+        most = self.mtp.depth
+        require(depth in range(1, most + 1), f"depth must be from 1 to {most}, not {depth!r}")
+        return min(depth, self.mtp.blocks) - 1
+
     def named_layers(self) -> dict[str, LayerConfig]:
         """Every layer by the start of its weights' names: "layers.3", or "mtp.0.layers.1"."""
         blocks = range(self.mtp.blocks if self.mtp else 0)

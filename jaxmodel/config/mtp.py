@@ -7,6 +7,9 @@ from jaxmodel.config.fields import ForTraining, NonNegative, Size
 from jaxmodel.config.patterns import parse_pattern
 from jaxmodel.support.errors import require
 
+MTP_INPUT = "mtp_input"
+"""The key in a call's `aux` of the hidden states that the next depth reads."""
+
 _MAX_DEPTH = 64
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from jaxmodel.config.branches import (
     AttentionConfig,
+    DeltaConfig,
     Mamba1Config,
     Mamba2Config,
     MLPConfig,
@@ -11,7 +12,9 @@ from jaxmodel.config.branches import (
 )
 from jaxmodel.config.branches.router import RouterConfig
 from jaxmodel.config.model import LayerConfig, ModelConfig
+from jaxmodel.config.mtp import MTPConfig
 from jaxmodel.config.norm import NormConfig
+from jaxmodel.config.rope import RopeConfig
 from jaxmodel.config.specs import InitConfig
 from jaxmodel.config.training import OptimizerConfig, RunConfig, TrainConfig
 from jaxmodel.support.errors import InputError, suggestion
@@ -118,6 +121,43 @@ def _hybrid_moe() -> RunConfig:
     return _at_scale(model)
 
 
+def _delta_moe() -> RunConfig:
+    """The shape of Qwen3.5-35B-A3B: the delta rule, and gated attention in every fourth block."""
+    norm, mlp = NormConfig(eps=1e-6, zero_centered=True), MLPConfig(width=512)
+    rope, router = RopeConfig(base=1e7, width=64), RouterConfig(top_k=8, balance_weight=2e-4)
+    model = ModelConfig(
+        pattern="GEGEGE*E" * 10,
+        hidden_size=2048,
+        vocab_size=248320,
+        delta=DeltaConfig(heads=32, key_heads=16),
+        attention=AttentionConfig(
+            heads=16, kv_heads=2, head_dim=256, gate=True, qk_norm=norm, rope=rope
+        ),
+        moe=MoEConfig(experts=256, expert=mlp, shared=mlp, shared_gate=True, router=router),
+        norm=norm,
+        mtp=MTPConfig(pattern="*E"),
+        max_length=262144,
+    )
+    return _at_scale(model)
+
+
+def _delta_tiny() -> RunConfig:
+    large, mlp = _delta_moe().model, MLPConfig(width=64)
+    model = large.replace(
+        pattern="GE*E",
+        hidden_size=128,
+        vocab_size=BYTE_VOCAB_SIZE,
+        delta=DeltaConfig(heads=4, key_heads=2, head_dim=32),
+        attention=large.attention.replace(heads=4, head_dim=32, rope=RopeConfig(width=8)),
+        moe=large.moe.replace(
+            experts=8, expert=mlp, shared=mlp, router=RouterConfig(balance_weight=0.01)
+        ),
+        tied_head=True,
+        max_length=4096,
+    )
+    return _tiny().replace(model=model)
+
+
 def _squared_relu(width: int) -> MLPConfig:
     return MLPConfig(width=width, activation="relu2", gated=False)
 
@@ -130,6 +170,8 @@ PRESETS: dict[str, Callable[[], RunConfig]] = {
     "mamba2-2.7b": _mamba2,
     "hybrid-8b": _hybrid,
     "hybrid-moe-30b": _hybrid_moe,
+    "delta-tiny": _delta_tiny,
+    "delta-moe-35b": _delta_moe,
 }
 
 

@@ -23,35 +23,39 @@ def adapted(stored: StoredModel, target: ModelConfig) -> StoredModel:
             spec, like = target_specs[name], next(reversed(specs))
             return np.zeros(spec.shape, np.float32 if spec.float32 else stored.read(like).dtype)
         weight = stored.read(name)
-        norm = _norm_of(config, name)
-        if name.endswith("_scale") and norm and norm.zero_centered:
+        norm, wanted = _norm_of(config, name), _norm_of(target, name)
+        centred = norm and wanted and norm.zero_centered and not wanted.zero_centered
+        if name.endswith("_scale") and centred:
             weight = weight.astype(np.float32) + 1
-        source_branch, target_branch = _branch_of(config, name), _branch_of(target, name)
-        if name.rpartition(".")[2].startswith(("q_", "k_")) and source_branch != target_branch:
-            assert isinstance(source_branch, AttentionConfig)
-            assert isinstance(target_branch, AttentionConfig)
-            weight = weight.take(_channel_order(source_branch, target_branch), axis=-1)
+        ours, theirs = _branch_of(config, name), _branch_of(target, name)
+        if isinstance(ours, AttentionConfig) and isinstance(theirs, AttentionConfig):
+            rotated = ("q_proj", "k_rope") if ours.latent else ("q_", "k_")
+            if name.rpartition(".")[2].startswith(rotated) and ours != theirs:
+                weight = weight.take(_channel_order(ours, theirs, weight.shape[-1]), axis=-1)
         return weight
 
     return StoredModel(target, read, stored.assets)
 
 
 def _branch_of(config: ModelConfig, name: str) -> BranchConfig | None:
+    layers = config.mtp_stack if name.startswith("mtp.") else config.stack
     match name.split("."):
-        case ["layers", index, kind, _]:
-            return next(b for b in config.stack[int(index)].branches if b.kind == kind)
+        case [*_, "layers", index, kind, _]:
+            return next(b for b in layers[int(index)].branches if b.kind == kind)
     return None
 
 
 def _norm_of(config: ModelConfig, name: str) -> NormConfig | None:
-    if branch := _branch_of(config, name):
-        return branch.qk_norm if isinstance(branch, AttentionConfig) else None
-    return config.norm if name.startswith("layers.") else config.output_norm
+    branch = _branch_of(config, name)
+    if isinstance(branch, AttentionConfig):
+        return branch.latent.norm if branch.latent else branch.qk_norm
+    return None if branch else config.output_norm if "final_norm" in name else config.norm
 
 
-def _channel_order(ours: AttentionConfig, theirs: AttentionConfig) -> np.ndarray:
-    order = np.arange(ours.head_dim)
+def _channel_order(ours: AttentionConfig, theirs: AttentionConfig, channels: int) -> np.ndarray:
+    order = np.arange(channels)
     if ours.rope and theirs.rope and ours.rope.interleaved != theirs.rope.interleaved:
         pairs = (-1, 2) if ours.rope.interleaved else (2, -1)
-        order[: ours.rope.width] = np.arange(ours.rope.width).reshape(pairs).T.ravel()
+        rotated = order[-ours.latent.rope_dim if ours.latent else 0 :][: ours.rope.width]
+        rotated[:] = rotated.reshape(pairs).T.flatten()
     return order

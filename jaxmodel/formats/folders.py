@@ -1,6 +1,5 @@
 """Opening a model folder of any format, and writing one."""
 
-import contextlib
 import dataclasses
 import inspect
 import shlex
@@ -21,7 +20,8 @@ from jaxmodel.formats.hub import is_hub_id, locate
 from jaxmodel.formats.registry import FORMATS
 from jaxmodel.formats.run_paths import enclosing_run, is_run
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.support.errors import InputError, Notice, suggestion
+from jaxmodel.formats.tensors import has_tensors
+from jaxmodel.support.errors import InputError, Notice, require, suggestion
 from jaxmodel.support.files import PathLike, read_json
 
 WRITABLE = tuple(name for name, format in FORMATS.items() if format.writable)
@@ -46,10 +46,13 @@ def open_model(source: PathLike, **options: Any) -> StoredModel:
 
 
 def open_config(source: PathLike, **options: Any) -> tuple[str, ModelConfig]:
-    """A model's format and config. Of a hub model, this fetches only `config.json`."""
+    """A model's format and config. `config.json` is enough, and all that a hub model fetches."""
     folder, format = _detect(source)
     if is_hub_id(source) and not options:
         return format, _read_config(FORMATS[format].module, folder)[1]
+    if FORMATS[format].has_config_json and not options and not has_tensors(folder):
+        config = _read_config(FORMATS[format].module, folder)[1]
+        return format, config.replace(mtp=None) if format == "hf" else config
     return format, open_model(source, **options).config
 
 
@@ -59,15 +62,25 @@ def write_model(
     *,
     format: str = "native",
     overwrite: bool = False,
+    drop_mtp: bool = False,
     **options: Any,
 ) -> None:
     """Write a model as "native", "hf", "megatron" or "blackmamba", atomically.
 
-    `overwrite` replaces a model in the folder, and leaves its other files. `options` are the
+    `overwrite` replaces a model in the folder, and leaves its other files. `drop_mtp` leaves out
+    multi-token prediction, for a format that has no place for it. `options` are the
     format's own, such as `family` for "hf".
     """
     if format not in WRITABLE:
         raise InputError(f"cannot write the format {format!r}; {suggestion(format, WRITABLE)}")
+    if drop_mtp:
+        stored = stored.without_mtp()
+    elif stored.config.mtp and not _fits(format, stored.config, options):
+        require(
+            not _fits(format, stored.without_mtp().config, options),
+            f"as {options.get('family') or format}, this model has no place for its multi-token "
+            "prediction; leave that out with --drop-mtp (drop_mtp=True)",
+        )
     with model_folder(folder, overwrite=overwrite, holds_model=_holds_model) as scratch:
         _call(FORMATS[format].module.write, format, options, stored, scratch)
 
@@ -82,15 +95,17 @@ def _holds_model(folder: Path) -> bool:
 
 def fitting_formats(config: ModelConfig) -> list[str]:
     """The formats that `write_model` can write this model in."""
-    fitting = []
-    for format in WRITABLE:
-        with (
-            contextlib.suppress(InputError),
-            warnings.catch_warnings(action="ignore", category=Notice),
-        ):
-            FORMATS[format].check_export(config)
-            fitting.append(format)
-    return fitting
+    return [format for format in WRITABLE if _fits(format, config, {})]
+
+
+def _fits(format: str, config: ModelConfig, options: Mapping[str, Any]) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Notice):
+            family = {"family": options.get("family")} if format == "hf" else {}
+            FORMATS[format].check_export(config, **family)
+    except InputError:
+        return False
+    return True
 
 
 def cast(stored: StoredModel, dtype: str) -> StoredModel:

@@ -38,9 +38,9 @@ class Format:
     def module(self) -> ModuleType:
         return importlib.import_module(f"jaxmodel.formats.{self.path}")
 
-    def check_export(self, config: ModelConfig) -> None:
+    def check_export(self, config: ModelConfig, **options: object) -> None:
         if self.export_check:
-            pkgutil.resolve_name(f"jaxmodel.formats.{self.export_check}")(config)
+            pkgutil.resolve_name(f"jaxmodel.formats.{self.export_check}")(config, **options)
 
 
 FORMATS = {

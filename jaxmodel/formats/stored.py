@@ -31,6 +31,10 @@ class StoredModel:
     read: Callable[[str], np.ndarray]
     assets: Assets = dataclasses.field(default_factory=Assets)
 
+    def without_mtp(self) -> "StoredModel":
+        """The same model without its blocks of multi-token prediction."""
+        return dataclasses.replace(self, config=self.config.replace(mtp=None))
+
     def with_rope_length(self, rope_length: int | None) -> "StoredModel":
         """The same weights under a config with this `rope_length`, if one is given."""
         if rope_length is None:

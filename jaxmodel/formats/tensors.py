@@ -82,6 +82,12 @@ def open_tensors(folder: Path) -> Tensors:
     )
 
 
+def has_tensors(folder: Path) -> bool:
+    """Whether `open_tensors` would find a file to open."""
+    names = (name + end for name in (_SAFETENSORS, _PICKLE) for end in ("", ".index.json"))
+    return any(_present(folder / name) for name in names)
+
+
 def _present(path: Path) -> bool:
     if path.is_symlink() and not path.exists():
         raise InputError(f"{path} is a link to nothing; copy a hub cache's folder with cp -L")

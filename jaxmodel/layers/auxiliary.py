@@ -22,7 +22,7 @@ class Aux:
         means: Statistics that are means over tokens. A step averages them over its microbatches.
         sums: Those that it adds up, such as an expert's load.
         maxima: Those of which it keeps the largest.
-        taps: (batch, seq, ...) arrays, which only a call with `taps=True` collects.
+        taps: (batch, seq, ...) arrays. All but "mtp_input" need a call with `taps=True`.
     """
 
     losses: dict[str, Array] = dataclasses.field(default_factory=dict)

@@ -95,8 +95,7 @@ class Branch(HiddenModule, Generic[SomeBranch]):
         if states and context.past and context.past.restarts is not None:
             states = self.reset_rows(states, context.past.restarts)
         x = constrain(scaled(x.astype(self.dtype), self.config.input_scale), context.mesh, RESIDUAL)
-        specs = {name: spec.weight for name, spec in self.array_specs}
-        context = dataclasses.replace(context, weight_specs=specs)
+        context = self.with_weight_specs(context)
         with jax.named_scope(self.config.kind):
             y, update, aux = self.forward(x, context, states)
         y = scaled(constrain(y, context.mesh, RESIDUAL), self.config.output_scale)

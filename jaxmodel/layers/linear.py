@@ -61,7 +61,7 @@ def sharded_products(
         return multiply(gather_weight(matrix, layouts[name], specs[name].axes), x, product)
 
     def on_shard(matrices: Weights, x: Array) -> dict[str, Array]:
-        gathered, results = x if whole else tokens.gather(x), {}
+        gathered, results = x if whole or not any(is_inner.values()) else tokens.gather(x), {}
         for name, matrix in matrices.items():
             one: Any = functools.partial(times, name)
             one = jax.checkpoint(one) if regather else one

@@ -1,6 +1,7 @@
 """The bases of the Flax modules. A module only holds weights, and a call mutates nothing."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -102,6 +103,11 @@ class Module(nnx.Module):
     def arrays(self) -> dict[str, Array]:
         """This module's own weights, without its children's."""
         return {name: getattr(self, name).get_value() for name, _ in self.array_specs}
+
+    def with_weight_specs(self, context: Context) -> Context:
+        """The context in which `layers.linear` finds how this module's weights are sharded."""
+        specs = {name: spec.weight for name, spec in self.array_specs}
+        return dataclasses.replace(context, weight_specs=specs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)

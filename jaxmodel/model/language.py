@@ -1,10 +1,12 @@
 """The language model: embedding, stack and head."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
@@ -13,16 +15,16 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.sampling import Sampling
-from jaxmodel.config.training import Remat
 from jaxmodel.config.weights import vocabulary_specs, weight_specs
 from jaxmodel.formats.stored import Assets
 from jaxmodel.layers.auxiliary import Aux
-from jaxmodel.layers.cache import Cache
+from jaxmodel.layers.cache import Cache, empty_cache
 from jaxmodel.layers.calls import Call, Inputs
 from jaxmodel.layers.module import Module
 from jaxmodel.layers.parameters import ArraySpec, Initializer
 from jaxmodel.model import generation
 from jaxmodel.model.layer import Layer
+from jaxmodel.model.mtp import MTPBlock
 from jaxmodel.model.stack import Stack
 from jaxmodel.model.vocabulary import check_tokens, embed, head, to_logits
 from jaxmodel.sharding import constrain, target_platform
@@ -40,7 +42,8 @@ class Output(NamedTuple):
         hidden: The hidden states after the final norm.
         cache: The cache after these tokens, if one was given.
         aux: "loss" is the sum of the routers' weighted losses. Router statistics and, if asked
-            for, taps are under names such as "layers.3.moe.load" and "layers.3".
+            for, taps are under names such as "layers.3.moe.load" and "layers.3". With
+            multi-token prediction, "mtp_input" is what `Model.draft` takes.
     """
 
     logits: Float[Array, "batch #seq vocab"] | None
@@ -74,6 +77,10 @@ class Model(Module):
         self.assets = assets or Assets()
         initializer = self.choose_initializer(rngs, initializer, lambda: weight_specs(config))
         self.stack = Stack(config, mesh=mesh, dtype=dtype, initializer=initializer)
+        self.mtp = nnx.List(
+            MTPBlock(config, index=index, mesh=mesh, dtype=dtype, initializer=initializer)
+            for index in range(config.mtp.blocks if config.mtp else 0)
+        )
         weights = vocabulary_specs(config).items()
         self.add_arrays({k: ArraySpec.on_mesh([k], w, self.mesh) for k, w in weights}, initializer)
 
@@ -110,14 +117,49 @@ class Model(Module):
             key: The randomness for dropout and jitter.
             taps: Put every branch's and layer's output into `aux`.
         """
+        inputs = Inputs.of(mask, segment_ids, positions, cache, key)
+        return self._run(tokens, inputs, None, depth=0, train=train, logits=logits, taps=taps)
+
+    def draft(
+        self,
+        hidden: Float[ArrayLike, "batch seq hidden"],
+        tokens: Int[ArrayLike, "batch seq"],
+        *,
+        depth: int = 1,
+        mask: Bool[ArrayLike, "batch seq"] | None = None,
+        segment_ids: Int[ArrayLike, "batch seq"] | None = None,
+        positions: Int[ArrayLike, "batch seq"] | None = None,
+        cache: Cache | None = None,
+        logits: Logits = "all",
+        taps: bool = False,
+    ) -> Output:
+        """Run one depth of multi-token prediction. The other options are those of a call.
+
+        Args:
+            hidden: `aux["mtp_input"]` of the model's call or, past depth 1, of the depth before.
+            tokens: At each position t, token t + depth. The logits are for the token after it.
+            cache: This depth's own, from `init_draft_cache`.
+        """
+        self.config.mtp_block(depth)
+        if np.shape(hidden) != (wanted := (*np.shape(tokens), self.config.hidden_size)):
+            raise InputError(f"hidden must have the shape {wanted}, not {np.shape(hidden)}")
+        inputs = Inputs.of(mask, segment_ids, positions, cache, None)
+        return self._run(tokens, inputs, hidden, depth=depth, train=False, logits=logits, taps=taps)
+
+    def init_draft_cache(self, batch_size: int, max_length: int) -> Cache:
+        """An empty cache for one depth of `draft`."""
+        block = self.config.mtp_block(1)
+        specs = self.mtp[block].cache_specs(max_length)
+        return empty_cache(specs, batch_size, max_length, self.mesh)
+
+    def _run(
+        self, tokens: Any, inputs: Inputs, hidden: Any, *, logits: Logits, **options: Any
+    ) -> Output:
         if logits not in ("all", "last", "none"):
             raise InputError(f'logits must be "all", "last" or "none", not {logits!r}')
-        inputs = Inputs.of(mask, segment_ids, positions, cache, key)
-        tokens = check_tokens(tokens, inputs, self.config)
-        forward = functools.partial(
-            _forward, platform=target_platform(self.mesh), train=train, logits=logits, taps=taps
-        )
-        return call_with_auto_axes(forward, self, tokens, inputs)
+        tokens, platform = check_tokens(tokens, inputs, self.config), target_platform(self.mesh)
+        forward = functools.partial(_forward, platform=platform, logits=logits, **options)
+        return call_with_auto_axes(forward, self, tokens, inputs, hidden)
 
     def generate(
         self,
@@ -160,38 +202,46 @@ def hidden_states(
     model: Model,
     tokens: Array,
     inputs: Inputs,
+    previous: Array | None = None,
     *,
-    platform: str,
-    train: bool,
-    taps: bool,
-    remat: Remat,
+    depth: int = 0,
+    **settings: Any,
 ) -> tuple[Call, Float[Array, "batch seq hidden"], Cache | None, Aux]:
-    """The model up to its head, on checked inputs."""
-    config, settings = (
-        model.config,
-        {"platform": platform, "train": train, "taps": taps, "remat": remat},
-    )
+    """The model up to its head, on checked inputs. The settings are those of a `Context`.
+
+    With a `depth`, it is that depth of multi-token prediction, which also reads `previous`.
+    """
+    config, stack = model.config, model.stack
     call = Call(inputs, tokens.shape, mesh=model.mesh, rope_seq_len=config.rope_seq_len, **settings)
-    x = embed(model.arrays(), call.compact(tokens), config, call.context, model.dtype)
-    output = model.stack.apply_and_commit(x, call.context, inputs.cache)
-    if taps:
+    context = ahead = call.context.fold(len(config.stack) + depth) if depth else call.context
+    if depth and config.learned_positions and config.max_length:
+        positions = jnp.minimum(context.positions + depth, config.max_length - 1)
+        ahead = dataclasses.replace(context, positions=positions)
+    x = embed(model.arrays(), call.compact(tokens), config, ahead, model.dtype)
+    if previous is not None:
+        block = model.mtp[config.mtp_block(depth)]
+        x, stack = block.join(x, call.compact(previous), context), block.stack
+    output = stack.apply_and_commit(x, context, inputs.cache)
+    if context.taps:
         output = output._replace(aux=output.aux | Aux(taps={"embedding": x}))
     return call, *call.finish(output)
 
 
-@functools.partial(jax.jit, static_argnames=("platform", "train", "logits", "taps"))
+@functools.partial(jax.jit, static_argnames=("platform", "depth", "train", "logits", "taps"))
 def _forward(
     model: Model,
     tokens: Array,
     inputs: Inputs,
+    previous: Array | None,
     *,
     platform: str,
+    depth: int,
     train: bool,
     logits: Logits,
     taps: bool,
 ) -> Output:
     call, hidden, cache, aux = hidden_states(
-        model, tokens, inputs, platform=platform, train=train, taps=taps, remat="none"
+        model, tokens, inputs, previous, depth=depth, platform=platform, train=train, taps=taps
     )
     if logits == "none":
         return Output(None, hidden, cache, aux.flat())

@@ -37,18 +37,18 @@ class Layer(HiddenModule):
         mesh: Mesh | None = None,
         dtype: DTypeLike = "float32",
         initializer: Initializer | None = None,
-        indices: tuple[int, ...] = (0,),
+        names: tuple[str, ...] = ("layers.0",),
     ) -> None:
-        """With several `indices`, the weights of those equal layers are stacked."""
+        """`names` are keys of `config.named_layers()`. Equal layers stack their weights."""
         super().__init__(config, mesh=mesh, dtype=dtype)
-        self.config = config.stack[indices[0]]
+        self.config = config.named_layers()[names[0]]
         self.kind = self.config.name
         self._norm, self._dropout = config.norm, config.dropout
         self._residual = jnp.dtype("float32") if config.residual_fp32 else self.dtype
         weights = layer_specs(config, self.config)
         initializer = self.choose_initializer(rngs, initializer, lambda: weights)
         norms = {
-            name: ArraySpec.on_mesh([f"layers.{i}.{name}" for i in indices], weight, self.mesh)
+            name: ArraySpec.on_mesh([f"{layer}.{name}" for layer in names], weight, self.mesh)
             for name, weight in weights.items()
             if "." not in name
         }
@@ -60,7 +60,7 @@ class Layer(HiddenModule):
                 dtype=dtype,
                 initializer=initializer,
                 branch=branch,
-                prefixes=tuple(f"layers.{i}.{branch.kind}." for i in indices),
+                prefixes=tuple(f"{layer}.{branch.kind}." for layer in names),
             )
             setattr(self, branch.kind, module)
 

@@ -1,18 +1,22 @@
 """The training loss."""
 
+import dataclasses
 import functools
 import typing
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from jaxmodel.config.mtp import MTP_INPUT
 from jaxmodel.config.training import Remat
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.calls import Inputs
+from jaxmodel.layers.named import with_arrays
 from jaxmodel.model.cross_entropy import cross_entropy_sum
 from jaxmodel.model.language import Model, hidden_states
+from jaxmodel.model.targets import weighted_targets
 from jaxmodel.model.vocabulary import check_tokens, head
 from jaxmodel.sharding import target_platform
 from jaxmodel.sharding.explicit import call_with_auto_axes
@@ -31,6 +35,8 @@ def loss(
     normalizer: ArrayLike | None = None,
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
     """The mean cross-entropy plus the routers' weighted losses, and the metrics.
+
+    In training, a model with multi-token prediction adds its weighted "mtp_loss".
 
     Args:
         batch: (batch, seq) arrays: "tokens" and, optionally, "targets", "weights" (of each
@@ -53,7 +59,10 @@ def loss_and_aux(
     remat: Remat,
     normalizer: ArrayLike | None,
 ) -> tuple[Float[Array, ""], Aux]:
-    """`loss`, with metrics that say how they add up over microbatches."""
+    """`loss`, with metrics that say how they add up over microbatches.
+
+    The `normalizer` may have an entry for the model, and then one for each depth of prediction.
+    """
     for name in batch:
         if name not in _BATCH_KEYS:
             raise InputError(f"unknown batch key {name!r}; {suggestion(name, _BATCH_KEYS)}")
@@ -69,50 +78,66 @@ def loss_and_aux(
         arrays.get("mask"), arrays.get("segment_ids"), arrays.get("positions"), None, key
     )
     tokens = check_tokens(arrays["tokens"], inputs, model.config)
-    platform = target_platform(model.mesh)
-    forward = functools.partial(_forward, platform=platform, train=train, remat=remat)
-    hidden, aux = call_with_auto_axes(forward, model, tokens, inputs)
-    summed = functools.partial(_summed_cross_entropy, platform=platform)
-    total, count = call_with_auto_axes(summed, model, hidden, arrays)
-    divisor = count if normalizer is None else jnp.asarray(normalizer)
-    cross_entropy, router_loss = total / jnp.where(divisor > 0, divisor, 1), aux.total_loss()
-    means = {"cross_entropy": cross_entropy, "router_loss": router_loss}
-    return cross_entropy + router_loss, aux | Aux(means=means, sums={"tokens": count})
+    run = functools.partial(_loss, platform=target_platform(model.mesh), train=train, remat=remat)
+    return call_with_auto_axes(run, model, arrays | {"tokens": tokens}, inputs, normalizer)
 
 
 @functools.partial(jax.jit, static_argnames=("platform", "train", "remat"))
-def _forward(
-    model: Model, tokens: Array, inputs: Inputs, *, platform: str, train: bool, remat: Remat
-) -> tuple[Array, Aux]:
-    _, hidden, _, aux = hidden_states(
-        model, tokens, inputs, platform=platform, train=train, taps=False, remat=remat
-    )
-    return hidden, aux
+def _loss(
+    model: Model,
+    batch: Mapping[str, Array],
+    inputs: Inputs,
+    normalizer: ArrayLike | None,
+    *,
+    platform: str,
+    train: bool,
+    remat: Remat,
+) -> tuple[Float[Array, ""], Aux]:
+    config, mtp = model.config, model.config.mtp if train else None
+    depths = weighted_targets(batch, mtp.depth if mtp else 0)
+    counts = divisors = jnp.stack([targets.weights.sum() for targets in depths])
+    if normalizer is not None:
+        own = jnp.ndim(normalizer) or not mtp
+        divisors = jnp.broadcast_to(normalizer, counts.shape) * (
+            1 if own else counts / _or_one(counts[0])
+        )
+
+    means, aux, previous = [], Aux(), None
+    for depth, (tokens, targets, weights) in enumerate(depths):
+        _, hidden, _, found = hidden_states(
+            model,
+            tokens,
+            inputs,
+            previous,
+            depth=depth,
+            platform=platform,
+            train=train,
+            remat=remat,
+        )
+        previous, found = found.taps.get(MTP_INPUT), dataclasses.replace(found, taps={})
+        aux |= _of_depth(found, aux, depth, config.mtp_block(depth)) if depth else found
+        projection = head(model.arrays(), model.dtype)
+        total = cross_entropy_sum(
+            projection, hidden, targets, weights, config, platform, model.mesh
+        )
+        means.append(total / _or_one(divisors[depth]))
+        if mtp and mtp.detach and depth == 0:
+            model = with_arrays(model, jax.lax.stop_gradient(model.arrays()))
+            previous = jax.lax.stop_gradient(previous)
+
+    metrics = {"cross_entropy": means[0], "router_loss": aux.total_loss()}
+    value = means[0] + metrics["router_loss"]
+    if mtp:
+        metrics["mtp_loss"] = jnp.stack(means[1:]).mean()
+        value += mtp.loss_weight * metrics["mtp_loss"]
+    return value, aux | Aux(means=metrics, sums={"tokens": counts[0]})
 
 
-def weighted_targets(batch: Mapping[str, Array]) -> tuple[Int[Array, "b l"], Float[Array, "b l"]]:
-    """Each position's target, and how much it counts."""
-    tokens = batch["tokens"]
-    real = batch.get("mask", jnp.ones(tokens.shape)).astype(bool)
-    weights = batch.get("weights", jnp.ones(tokens.shape)).astype(jnp.float32) * real
-    if "targets" in batch:
-        return batch["targets"], weights
-    length = tokens.shape[1]
-    indices = jnp.where(real, jnp.arange(length), length)
-    following = jnp.pad(indices[:, 1:], ((0, 0), (0, 1)), constant_values=length)
-    following = jax.lax.cummin(following, axis=1, reverse=True)
-    take = functools.partial(jnp.take_along_axis, indices=following, axis=1, mode="clip")
-    ids = batch.get("segment_ids", jnp.zeros_like(tokens))
-    return take(tokens), weights * (following < length) * (take(ids) == ids)
+def _of_depth(found: Aux, earlier: Aux, depth: int, block: int) -> Aux:
+    """A depth's values under its name. A block that depths share gets the sum of their loads."""
+    own, sums = found.under(f"mtp.{depth - 1}"), found.under(f"mtp.{block}").sums
+    return dataclasses.replace(own, sums={k: x + earlier.sums.get(k, 0) for k, x in sums.items()})
 
 
-@functools.partial(jax.jit, static_argnames="platform")
-def _summed_cross_entropy(
-    model: Model, hidden: Array, batch: Mapping[str, Array], *, platform: str
-) -> tuple[Array, Array]:
-    targets, weights = weighted_targets(batch)
-    projection = head(model.arrays(), model.dtype)
-    total = cross_entropy_sum(
-        projection, hidden, targets, weights, model.config, platform, model.mesh
-    )
-    return total, weights.sum()
+def _or_one(count: Array) -> Array:
+    return jnp.where(count > 0, count, 1)

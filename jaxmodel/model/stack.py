@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxmodel.config import ModelConfig
+from jaxmodel.config.mtp import MTP_INPUT
 from jaxmodel.config.weights import final_norm_specs, stack_specs
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.context import Context, LayerOutput
@@ -44,20 +45,29 @@ class Stack(HiddenModule):
         mesh: Mesh | None = None,
         dtype: DTypeLike = "float32",
         initializer: Initializer | None = None,
+        prefix: str = "",
     ) -> None:
+        """A `prefix` such as "mtp.0." makes it the stack of that multi-token prediction block."""
         super().__init__(config, mesh=mesh, dtype=dtype)
-        self.config = config
-        self._groups = group_layers(config.stack)
+        self.config, self.prefix = config, prefix
+        self._groups = group_layers(config.mtp_stack if prefix else config.stack)
         initializer = self.choose_initializer(rngs, initializer, lambda: stack_specs(config))
         self.blocks = nnx.List(
             nnx.List(
-                Layer(config, mesh=mesh, dtype=dtype, initializer=initializer, indices=indices)
+                self.new_layer(indices, initializer)
                 for indices in map(group.indices, range(group.period))
             )
             for group in self._groups
         )
         weights = final_norm_specs(config).items()
-        self.add_arrays({k: ArraySpec.on_mesh([k], w, self.mesh) for k, w in weights}, initializer)
+        specs = {k: ArraySpec.on_mesh([prefix + k], w, self.mesh) for k, w in weights}
+        self.add_arrays(specs, initializer)
+
+    def new_layer(self, indices: Sequence[int], initializer: Initializer) -> Layer:
+        names = tuple(f"{self.prefix}layers.{index}" for index in indices)
+        return Layer(
+            self.config, mesh=self.mesh, dtype=self.dtype, initializer=initializer, names=names
+        )
 
     @property
     def layers(self) -> Sequence[Layer]:
@@ -76,8 +86,12 @@ class Stack(HiddenModule):
             updates.append(update)
             aux |= found
         x = x.astype(self.dtype)
+        if self.config.mtp and not self.config.mtp.after_norm:
+            aux |= Aux(taps={MTP_INPUT: x})
         if self.config.output_norm:
             x = norm(self.arrays(), "final_norm", x, self.config.output_norm, context)
+        if self.config.mtp and self.config.mtp.after_norm:
+            aux |= Aux(taps={MTP_INPUT: x})
         return LayerOutput(x, updates, aux | Aux(taps={"final_norm": x} if context.taps else {}))
 
     def commit(
@@ -149,15 +163,13 @@ class _Layers(Sequence[Layer]):
         self._stack = stack
 
     def __len__(self) -> int:
-        return len(self._stack.config.stack)
+        return self._stack._groups[-1].stop
 
     def __getitem__(self, index: Any) -> Any:
         stack, index = self._stack, range(len(self))[index]
         if isinstance(index, range):
             return [self[i] for i in index]
-        layer = Layer(
-            stack.config, mesh=stack.mesh, dtype=stack.dtype, initializer=abstract, indices=(index,)
-        )
+        layer = stack.new_layer([index], abstract)
         share_weights(layer, stack)
         return layer
 

@@ -48,12 +48,35 @@ def balance_loss(
 
     It is 1 at an even load.
     """
+    return _switch_loss(probabilities, chosen, real, config.top_k, config)
+
+
+def group_losses(
+    probabilities: Float[Array, "batch seq experts"],
+    chosen: Bool[Array, "batch seq experts"],
+    real: Bool[Array, "batch seq"],
+    config: RouterConfig,
+) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
+    """DeepSeek-V2's two losses over groups, which count a token's choices and its groups."""
+    assert config.top_groups
+    mass, choices = (
+        x.reshape(*real.shape, config.groups, -1).sum(-1) for x in (probabilities, chosen)
+    )
+    return (
+        _switch_loss(mass, choices, real, config.top_k, config),
+        _switch_loss(mass, choices > 0, real, config.top_groups, config),
+    )
+
+
+def _switch_loss(
+    probabilities: Array, choices: Array, real: Array, per_token: int, config: RouterConfig
+) -> Array:
     size = 1 if config.balance == "seq_aux_loss" else config.micro_batch
     tokens = real.sum(1, dtype=jnp.float32)
-    counts = (chosen & real[..., None]).sum(1, dtype=jnp.float32)
-    shares = _pool(counts, size) / (config.top_k * jnp.maximum(_pool(tokens, size), 1)[:, None])
+    counts = (choices * real[..., None]).sum(1, dtype=jnp.float32)
+    shares = _pool(counts, size) / (per_token * jnp.maximum(_pool(tokens, size), 1)[:, None])
     mass = jnp.where(real[..., None], probabilities, 0).sum(1)
-    return chosen.shape[-1] * (mass * shares).sum(1) / jnp.maximum(tokens, 1)
+    return choices.shape[-1] * (mass * shares).sum(1) / jnp.maximum(tokens, 1)
 
 
 def sinkhorn(

@@ -33,18 +33,22 @@ def mixture(
         if context.train and jitter:
             key = context.random_key("router jitter")
             inputs *= jax.random.uniform(key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)
+        samples = context.train and router.score == "sparsemixer"
         routing = route(
             linear(weights, "router", inputs, context),
             router,
             expert_bias=weights.get("expert_bias"),
             mask=context.mask,
             train=context.train,
+            key=context.fold(1).random_key("sparsemixer") if samples else None,
             mesh=mesh,
         )
     with jax.named_scope("experts"):
         own = {k.removeprefix(_EXPERTS): w for k, w in weights.items() if k.startswith(_EXPERTS)}
         served = jnp.where(routing.kept, routing.experts, config.experts)
-        y, rounds = apply_experts(own, x, served, routing.gates, config, mesh, context.platform)
+        y = linear(weights, "latent_down", x, context) if config.latent else x
+        y, rounds = apply_experts(own, y, served, routing.gates, config, mesh, context.platform)
+        y = linear(weights, "latent_up", y, context) if config.latent else y
     if config.shared:
         with jax.named_scope("shared"):
             shared = mlp(weights, x, config.shared, context, "shared_")
@@ -67,6 +71,7 @@ class MoE(Branch[MoEConfig]):
     `RouterConfig` gives the scores and gates. Each expert is an `MLP`: `experts_gate` and
     `experts_up` are (experts, hidden, width), and `experts_down` is (experts, width, hidden). The
     shared MLP is optional, and `shared_gate` multiplies it by `sigmoid(x @ shared_router)`.
+    With `latent`, the experts take `x @ latent_down`, and their sum is multiplied by `latent_up`.
 
     The `aux` of `run` holds "loss", the weighted router losses to add to your own; the unweighted
     "balance_loss" and "z_loss"; "load", the choices that each expert served; "dropped", those over

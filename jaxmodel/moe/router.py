@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxmodel.config import RouterConfig
 from jaxmodel.layers.auxiliary import Aux
-from jaxmodel.moe.balance import balance_loss, sinkhorn, within_capacity
+from jaxmodel.moe.balance import balance_loss, group_losses, sinkhorn, within_capacity
+from jaxmodel.moe.sparsemixer import sparsemixer
 
 
 class Routing(NamedTuple):
@@ -29,12 +30,16 @@ def route(
     expert_bias: Float[Array, " experts"] | None = None,
     mask: Bool[Array, "batch seq"] | None = None,
     train: bool = False,
+    key: PRNGKeyArray | None = None,
     mesh: Mesh | None = None,
 ) -> Routing:
-    """Choose and gate as `config` says. Gradients flow through the gates and losses only."""
+    """Choose and gate as `config` says. Gradients flow through the gates and losses only.
+
+    Given a `key`, sparsemixer samples its choices.
+    """
     real = jnp.ones(logits.shape[:2], bool) if mask is None else mask
     affinity = jax.nn.sigmoid(logits) if config.score == "sigmoid" else jax.nn.softmax(logits)
-    scores = logits if config.score == "softmax" else affinity
+    scores = logits if config.score in ("softmax", "sparsemixer") else affinity
     if expert_bias is not None:
         scores = scores + expert_bias
     if config.balance == "sinkhorn" and train:
@@ -43,13 +48,18 @@ def route(
         ranking = scores = _limit_to_groups(jax.lax.stop_gradient(scores), config)
     else:  # The logits have the same order, and do not saturate.
         ranking = logits if expert_bias is None else scores
-    experts = _largest(ranking, config.top_k)
+    if config.score == "sparsemixer":
+        experts, gates = sparsemixer(logits, config.top_k, config.sparsemixer_eps, key)
+    else:
+        experts = _largest(ranking, config.top_k)
     picks = experts[..., None] == jnp.arange(logits.shape[-1])
     chosen = picks.any(-2)
 
     # Ratios of affinities come from their logarithms, since all of them may underflow.
     logs = jax.nn.log_sigmoid(logits) if config.score == "sigmoid" else logits
-    if config.score == "softmax" or config.normalize:
+    if config.score == "sparsemixer":
+        gates = config.scale * gates
+    elif config.score == "softmax" or config.normalize:
         gates = config.scale * jax.nn.softmax(_pick(logs, picks))
     else:
         gates = config.scale * _pick(affinity, picks)
@@ -65,7 +75,10 @@ def route(
     balance = balance_loss(shares, chosen, real, config)
     squares = jnp.where(real, jnp.square(jax.nn.logsumexp(logits, axis=-1)), 0)
     z = squares.sum(1) / jnp.maximum(real.sum(1), 1)
-    terms = (config.balance_weight, balance), (config.z_weight, z)
+    terms = [(config.balance_weight, balance), (config.z_weight, z)]
+    if config.group_weight or config.traffic_weight:
+        losses = group_losses(shares, chosen, real, config)
+        terms += zip((config.group_weight, config.traffic_weight), losses, strict=True)
     aux = Aux(
         losses={
             "loss": sum((weight * term for weight, term in terms if weight), jnp.zeros_like(z))
@@ -111,7 +124,7 @@ def _limit_to_groups(scores: Array, config: RouterConfig) -> Array:
     assert config.groups
     assert config.top_groups
     grouped = scores.reshape(*scores.shape[:-1], config.groups, -1)
-    best = _largest(grouped, config.top_k // config.top_groups)
+    best = _largest(grouped, config.ranked_per_group)
     group_scores = _pick(grouped, best[..., None] == jnp.arange(grouped.shape[-1])).sum(-1)
     allowed = (
         _largest(group_scores, config.top_groups)[..., None] == jnp.arange(config.groups)

@@ -65,6 +65,11 @@ KERNELS: dict[str, dict[str, Kernel]] = {
         "associative": Kernel(sizes=(16, 128)),
         "reference": Kernel(auto=()),
     },
+    "delta rule": {
+        "sequential": Kernel(sizes=(32, 128)),
+        "associative": Kernel(auto=()),
+        "reference": Kernel(auto=()),
+    },
     # "cpu" is the form in `ops.cpu`, and "xla" the ordinary `jax.numpy` call.
     "matmul": {"cpu": Kernel(("cpu",)), "xla": Kernel()},
     "sum": {"cpu": Kernel(("cpu",)), "xla": Kernel()},
@@ -132,7 +137,8 @@ class Tuning(NamedTuple):
     Attributes:
         mamba2_chunk: The tokens of a chunk, unless the caller gives a `chunk_size`.
         mamba2_tile: The scan takes rows and heads in tiles whose state has this many entries.
-        mamba2_lanes: It takes this many of those at once.
+        delta_tile: The same for the delta rule.
+        lanes: They take this many of those at once.
         kv_block: Attention reads its cache this many slots at a time.
         gathered_per_expert: With at most this many routed rows for each expert, and at most
             `gathered_rows` in all, each row reads its own expert and nothing is sorted.
@@ -140,8 +146,10 @@ class Tuning(NamedTuple):
 
     mamba2_chunk: int = 256
     mamba1_chunk: int = 64
+    delta_chunk: int = 64
     mamba2_tile: float = float("inf")
-    mamba2_lanes: int = 1
+    delta_tile: float = float("inf")
+    lanes: int = 1
     kv_block: int = 1024
     gathered_per_expert: int = 1
     gathered_rows: float = 16
@@ -152,7 +160,8 @@ TUNING = {
         mamba2_chunk=64,  # 32 and 128 are no faster.
         mamba1_chunk=32,
         mamba2_tile=2**17,  # A chunk's arrays then stay in the cache.
-        mamba2_lanes=2,
+        delta_tile=2**16,
+        lanes=2,
         kv_block=256,
         gathered_per_expert=3,
         gathered_rows=float("inf"),

@@ -55,6 +55,12 @@ def multiply(weight: Any, x: Float[Array, "..."], product: Product) -> Float[Arr
     return product(x, weight)
 
 
+@functools.singledispatch
+def as_array(weight: Any) -> Float[Array, "..."]:
+    """A weight as a plain array, for latent attention, which reads a cache through its matrices."""
+    return weight
+
+
 def cast(weight: Any, dtype: DTypeLike) -> Any:
     """A weight with its floating-point arrays in the compute type, as it should cross a mesh."""
     return jax.tree.map(

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxmodel.config import MeshConfig, MoEConfig, RunConfig, flops_per_token
-from jaxmodel.config.branches import BranchConfig
 from jaxmodel.config.specs import WeightSpec
 from jaxmodel.config.training import Remat
 from jaxmodel.config.weights import branch_specs, vocabulary_specs
@@ -86,7 +85,9 @@ def _estimate(config: RunConfig, topology: Topology) -> _Estimate:
     residual = tokens * model.hidden_size * itemsize
     vocabulary = sum(spec.size for spec in vocabulary_specs(model).values())
     dense, experts, widths, routed = float(vocabulary), 0.0, [], 0
-    for branch, count in collections.Counter(model.branches(BranchConfig)).items():
+    for branch, count in collections.Counter(
+        b for x in model.named_layers().values() for b in x.branches
+    ).items():
         specs = branch_specs(model, branch).values()
         experts += count * sum(spec.size for spec in specs if spec.per_expert)
         dense += count * sum(spec.size for spec in specs if not spec.per_expert)

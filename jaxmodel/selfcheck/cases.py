@@ -17,7 +17,7 @@ from jaxmodel.moe.placement import apply_experts
 from jaxmodel.ops import sums
 from jaxmodel.ops.matmul import Dense
 from jaxmodel.sharding import make_mesh
-from jaxmodel.ssm import selective_scan, ssd
+from jaxmodel.ssm import gated_delta_rule, selective_scan, ssd
 
 _EXPERTS = 8
 _HEADS_AT_ONCE = 8  # The reference's gradient keeps a state for each token of each of them.
@@ -58,16 +58,9 @@ def _mamba2(
     ) -> Any:
         return ssd(x, dt, A, B, C, D=D, initial_state=S, segment_ids=draw.documents(), **kw)
 
-    @jax.checkpoint
-    def one_head(parts: tuple) -> Any:
-        return run(*parts, implementation="reference")
-
     def reference(x: Array, dt: Array, A: Array, B: Array, C: Array, D: Array, S: Array) -> Any:
         B, C = (jnp.repeat(part, heads // groups, 2) for part in (B, C))
-        parts = zip((x, dt, A, B, C, D, S), (2, 2, 0, 2, 2, 0, 1), strict=True)
-        by_head = tuple(jnp.moveaxis(jnp.expand_dims(x, at + 1), at, 0) for x, at in parts)
-        y, final = jax.lax.map(one_head, by_head, batch_size=_HEADS_AT_ONCE)
-        return jnp.moveaxis(y[:, :, :, 0], 0, 2), jnp.moveaxis(final[:, :, 0], 0, 1)
+        return _head_by_head(run, (x, dt, A, B, C, D, S), (2, 2, 0, 2, 2, 0, 1))
 
     inputs = (
         draw.normal(1, draw.tokens, heads, head_dim),
@@ -91,16 +84,60 @@ def _mamba1(draw: Samples, channels: int, state: int, chunk: int | None = None) 
     return _by_name(inputs, run)
 
 
+def _delta(
+    draw: Samples, heads: int, head_dim: int, key_heads: int, key_dim: int, chunk: int | None = None
+) -> Case:
+    def run(*parts: Array, **options: Any) -> Any:
+        return gated_delta_rule(
+            *parts[:-1], initial_state=parts[-1], segment_ids=draw.documents(), **options
+        )
+
+    def reference(q: Array, k: Array, *others: Array) -> Any:
+        q, k = (jnp.repeat(part, heads // key_heads, 2) for part in (q, k))
+        return _head_by_head(run, (q, k, *others), (2, 2, 2, 2, 2, 1))
+
+    # The keys lean one way, as trained ones do, which is what strains the chunks' inverse.
+    keys = draw.normal(1, draw.tokens, key_heads, key_dim) + draw.normal(key_dim, scale=2)
+    inputs = (
+        draw.normal(*keys.shape),
+        keys,
+        draw.normal(1, draw.tokens, heads, head_dim),
+        -draw.log_uniform(1e-3, 1, 1, draw.tokens, heads),
+        draw.log_uniform(0.1, 1, 1, draw.tokens, heads),
+        draw.normal(1, heads, key_dim, head_dim).astype(jnp.float32),
+    )
+    return Case(inputs, functools.partial(run, chunk_size=chunk), reference)
+
+
+def _head_by_head(run: Callable[..., Any], parts: tuple, head_axes: tuple[int, ...]) -> Any:
+    """A scan's reference, a few heads at a time."""
+    pairs = zip(parts, head_axes, strict=True)
+    by_head = tuple(jnp.moveaxis(jnp.expand_dims(x, at + 1), at, 0) for x, at in pairs)
+    one_head = jax.checkpoint(lambda parts: run(*parts, implementation="reference"))
+    y, final = jax.lax.map(one_head, by_head, batch_size=_HEADS_AT_ONCE)
+    return jnp.moveaxis(y[:, :, :, 0], 0, 2), jnp.moveaxis(final[:, :, 0], 0, 1)
+
+
 def _attention(
-    draw: Samples, heads: int, kv_heads: int, head_dim: int, packed: int, cached: int
+    draw: Samples,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    packed: int,
+    cached: int,
+    value_dim: int | None = None,
+    window: int | None = None,
 ) -> Case:
     def run(q: Array, k: Array, v: Array, **options: Any) -> Array:
         ids = draw.documents() if packed else None
-        cache = KVCache(v, k, jnp.array([3]), jnp.array([draw.tokens - 7])) if cached else None
-        return causal_attention(q, k, v, ids, cache=cache, **options)
+        cache = KVCache(-k, -v, jnp.array([3]), jnp.array([draw.tokens - 7])) if cached else None
+        return causal_attention(q, k, v, ids, cache=cache, window=window, **options)
 
     q = draw.normal(1, heads, draw.tokens, head_dim, scale=2 * head_dim**-0.5)
-    return _by_name((q, *(draw.normal(1, kv_heads, draw.tokens, head_dim) for _ in "kv")), run)
+    k, v = (draw.normal(1, kv_heads, draw.tokens, n) for n in (head_dim, value_dim or head_dim))
+    # A window longer than the sample would test nothing.
+    window = window and min(window, draw.tokens // 2)
+    return _by_name((q, k, v), run)
 
 
 def _grouped_matmul(draw: Samples, inputs: int, outputs: int) -> Case:
@@ -165,6 +202,7 @@ CASES: dict[str, Callable[..., Case | None]] = {
     "expert exchange": _exchange,
     "mamba2 scan": _mamba2,
     "mamba1 scan": _mamba1,
+    "delta rule": _delta,
     "matmul": _matmul,
     "sum": _sums,
 }

@@ -37,6 +37,8 @@ def every_kind() -> ModelConfig:
         {"kind": "mamba2", "groups": 8 if on_accelerator() else 2},
         {"kind": "mamba1"},
         {"kind": "attention", "heads": hidden // 128, "kv_heads": max(hidden // 512, 1)},
+        {"kind": "attention", "heads": hidden // 128, "window": 128, "latent": {}},
+        {"kind": "delta", "heads": hidden // 128, "key_heads": hidden // 256},
         {"kind": "moe", "expert": {"width": hidden}},
     ]
     layers = [{"branches": [branch]} for branch in branches]

@@ -1,4 +1,4 @@
-"""Checking and preparing the arguments of both scans."""
+"""Checking and preparing the arguments of the scans."""
 
 import math
 

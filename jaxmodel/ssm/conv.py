@@ -1,4 +1,4 @@
-"""The depthwise causal convolution in front of both scans."""
+"""The depthwise causal convolution in front of the scans."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""What the two mixers share: the conv with its cached history, and steps that skip padding."""
+"""What the mixers share: the conv with its cached history, and steps that skip padding."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float

@@ -12,7 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxmodel.ssm.carry import Span, states_around
+from jaxmodel.ssm.carry import AnySpan, states_around
+
+BLOCK = 4
+"""How many chunks "associative" takes at once. All at once would need memory for each."""
 
 
 class Grid(NamedTuple):
@@ -33,6 +36,16 @@ class Grid(NamedTuple):
     @property
     def steps(self) -> int:
         return -(-self.length // self.stride)
+
+
+def tiles(shape: tuple[int, ...], groups: int, limit: float) -> tuple[int, int]:
+    """The fewest parts of the rows, and then of the heads, with states of `limit` entries."""
+    batch, heads = shape[:2]
+    splits = [(n, 1) for n in range(1, batch + 1) if batch % n == 0]
+    splits += [
+        (batch, n) for n in range(2, heads + 1) if heads % n == 0 and 0 in (n % groups, groups % n)
+    ]
+    return next((s for s in splits if math.prod(shape) <= limit * math.prod(s)), splits[-1])
 
 
 def _part(size: int, count: int, index: Any) -> tuple[Any, int]:
@@ -95,11 +108,11 @@ def loop(
         results: The shapes and types of the joined results. Tiles that share a group add theirs.
     """
 
-    def along(tiles: list[tuple], states: list, results: Any) -> tuple[list, Any]:
+    def along(places: list[tuple], states: list, results: Any) -> tuple[list, Any]:
         def step(number: Array, carry: tuple[list, Any]) -> tuple[list, Any]:
             states, results = carry
             after: list[Any] = []
-            for (row, column), state in zip(tiles, states, strict=True):
+            for (row, column), state in zip(places, states, strict=True):
                 window = _Window(grid, row, grid.steps - 1 - number if reverse else number, column)
                 state, parts = traced(state, jax.tree.map(window.read, arrays))
                 results = jax.tree.map(window.write, results, parts)
@@ -110,9 +123,9 @@ def loop(
 
     def side_by_side(number: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         whole, once = carry[0][:, None], grid._replace(length=1, stride=1)
-        tiles = [divmod(number * lanes + lane, grid.columns) for lane in range(lanes)]
-        windows = [_Window(once, row, 0, column) for row, column in tiles]
-        states, results = along(tiles, [window.read(whole)[:, 0] for window in windows], carry[1])
+        places = [divmod(number * lanes + lane, grid.columns) for lane in range(lanes)]
+        windows = [_Window(once, row, 0, column) for row, column in places]
+        states, results = along(places, [window.read(whole)[:, 0] for window in windows], carry[1])
         for window, state in zip(windows, states, strict=True):
             whole = window.write(whole, state[:, None])
         return whole[:, 0], results
@@ -129,7 +142,7 @@ def loop(
 
 
 def advance(
-    span: Callable[[Any], Span],
+    span: Callable[[Any], AnySpan],
     emit: Callable,
     count: int,
     reverse: bool,

@@ -66,7 +66,7 @@ def _check_devices(config: RunConfig) -> None:
 def _check_memory(config: RunConfig, mesh: Mesh | None) -> None:
     """Refuse a run by a lower bound on its memory. The exact need is known after compiling."""
     model, train = config.model, config.train
-    state = 4 * 4 * count_parameters(model)
+    state = 4 * 4 * count_parameters(model, mtp=True)
     require_room(state, mesh, "the weights, their gradients and Adam's moments")
     tokens = train.batch_size * train.seq_len
     residuals = tokens // train.accumulation * len(model.stack) * model.hidden_size * 2

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Self
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -16,6 +17,7 @@ from jaxmodel.config.compare import Difference, differences
 from jaxmodel.config.overlay import overlaid, stated_keys
 from jaxmodel.config.weights import weight_shapes, weight_specs
 from jaxmodel.formats.stored import StoredModel
+from jaxmodel.layers.parameters import ArraySpec, random_array
 from jaxmodel.model import Model
 from jaxmodel.support.errors import InputError, notice, require
 from jaxmodel.support.files import PathLike, is_remote, real_path
@@ -67,6 +69,12 @@ class InitialModel:
 
     def check(self, given: ModelConfig, wanted: ModelConfig) -> None:
         """Report what the config changes. Refuse other shapes, and unintended changes."""
+        if given.mtp and not wanted.mtp:
+            notice(f"the run has no multi-token prediction, so it leaves out that of {self}")
+            given = given.replace(mtp=None)
+        elif wanted.mtp and not given.mtp:
+            notice(f"{self} has no multi-token prediction, so those blocks start at random")
+            wanted = wanted.replace(mtp=None)
         ours, theirs = weight_shapes(wanted), weight_shapes(given)
         for name in ours | theirs:
             require(
@@ -84,12 +92,17 @@ class InitialModel:
             notice(f"the run changes {self}: {'; '.join(changed)}")
 
     def load(
-        self, stored: StoredModel, config: ModelConfig, mesh: Mesh | None
+        self, stored: StoredModel, config: ModelConfig, mesh: Mesh | None, seed: int
     ) -> tuple[Model, Ancestor]:
         """Load the weights as a model of `config`, computing their digest while they are read."""
-        samples = {}
+        samples, specs = {}, weight_specs(config)
 
         def read(name: str) -> np.ndarray:
+            if name.startswith("mtp."):
+                if stored.config.mtp:
+                    return stored.read(name)
+                spec = ArraySpec((name,), specs[name])
+                return np.asarray(random_array(spec, jax.random.key(seed)))
             weight = stored.read(name)
             samples[name] = _sample(weight)
             return weight
@@ -98,7 +111,7 @@ class InitialModel:
         return model, Ancestor(names=self.names, digest=_digest(samples), model=stored.config)
 
     def digest(self) -> str:
-        stored = self.open()
+        stored = self.open().without_mtp()
         return _digest({name: _sample(stored.read(name)) for name in weight_specs(stored.config)})
 
 

@@ -211,7 +211,9 @@ def _new_state(
 ) -> tuple[TrainState, Ancestor]:
     if initial and start_point.weights:
         with multihost.shared_errors():
-            model, ancestor = initial.load(start_point.weights, config.model, mesh)
+            model, ancestor = initial.load(
+                start_point.weights, config.model, mesh, config.train.seed
+            )
         multihost.require_same(ancestor.digest, f"weights in {initial}")
     else:
         model = Model(config.model, rngs=nnx.Rngs(config.train.seed), mesh=mesh)

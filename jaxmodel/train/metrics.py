@@ -18,9 +18,10 @@ _SCALARS = ("loss", "cross_entropy", "learning_rate", "grad_norm", "weight_norm"
 def step_record(step: int, metrics: Mapping[str, np.ndarray], model: ModelConfig) -> StepRecord:
     """A line of `metrics.jsonl`, from what the compiled step returned."""
     record: StepRecord = {"step": step} | {name: float(metrics[name]) for name in _SCALARS}
+    record |= {"mtp_loss": float(metrics["mtp_loss"])} if model.mtp else {}
     layers = {
-        index: branch.kind
-        for index, layer in enumerate(model.stack)
+        name: branch.kind
+        for name, layer in model.named_layers().items()
         for branch in layer.branches
         if isinstance(branch, MoEConfig)
     }
@@ -28,9 +29,7 @@ def step_record(step: int, metrics: Mapping[str, np.ndarray], model: ModelConfig
         return record
 
     def of_layers(name: str) -> list[np.ndarray]:
-        return [
-            np.asarray(metrics[f"layers.{i}.{kind}.{name}"], float) for i, kind in layers.items()
-        ]
+        return [np.asarray(metrics[f"{i}.{kind}.{name}"], float) for i, kind in layers.items()]
 
     shares = [load / max(load.sum(), 1) for load in of_layers("load")]
     return record | {
@@ -40,7 +39,10 @@ def step_record(step: int, metrics: Mapping[str, np.ndarray], model: ModelConfig
         "dropped": float(np.sum(of_layers("dropped"))),
         "dispatch_rounds": int(np.max(of_layers("rounds"))),
         "max_expert_load": max(float(share.max()) * len(share) for share in shares),
-        "expert_load": {str(i): s.round(5).tolist() for i, s in zip(layers, shares, strict=True)},
+        "expert_load": {
+            i.removeprefix("layers."): s.round(5).tolist()
+            for i, s in zip(layers, shares, strict=True)
+        },
     }
 
 

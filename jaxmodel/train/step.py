@@ -14,7 +14,8 @@ from jaxmodel.config import RunConfig
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.named import specs_of, updated_buffers, with_arrays
 from jaxmodel.model import Model, loss
-from jaxmodel.model.objective import loss_and_aux, weighted_targets
+from jaxmodel.model.objective import loss_and_aux
+from jaxmodel.model.targets import weighted_targets
 from jaxmodel.sharding import constrain, sharding
 from jaxmodel.support.errors import require
 from jaxmodel.train.batch import batch_sharding
@@ -130,7 +131,8 @@ def _gradients(
     weights, count = trained_arrays(model), config.train.accumulation
     # Each microbatch is divided by an equal share of the batch's tokens, not by its own count, so
     # their mean is the batch's loss even where they hold unequal numbers of targets.
-    total = weighted_targets(batch)[1].sum()
+    depths = weighted_targets(batch, model.config.mtp.depth if model.config.mtp else 0)
+    total = jnp.stack([targets.weights.sum() for targets in depths])
     normalizer = jnp.where(total > 0, total, 1) / count
 
     def objective(weights: Arrays, microbatch: Arrays, index: Array) -> tuple[Array, Aux]:

@@ -14,7 +14,14 @@ from jaxmodel.config.weights import weight_specs
 from parity.findings import WeightDifference
 from parity.sides.pytorch import to_trace, with_noise
 from parity.sketches import GRADIENT_WIDTH, sketch
-from parity.taps import Trace, call_slices, call_with_taps, concatenate_traces, residual_before
+from parity.taps import (
+    Trace,
+    call_slices,
+    call_with_taps,
+    concatenate_traces,
+    empty_caches,
+    residual_before,
+)
 from torch_bridge.layers.base import Branch
 from torch_bridge.model import Model
 from torch_bridge.switches import KERNELS
@@ -35,7 +42,7 @@ def _wrapping(owner: object, method: str, wrapper: Callable) -> Iterator[None]:
 class Bridge:
     """A `Candidate`. Every run goes through the model's own call, with its hooks and overrides."""
 
-    name = "torch_bridge"
+    name, drafts = "torch_bridge", True
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -66,11 +73,11 @@ class Bridge:
         self, tokens: np.ndarray, *, inputs: Trace | None = None, cached: bool = False
     ) -> Trace:
         model = self._model
-        cache = model.init_cache(*tokens.shape) if cached else None
+        caches = empty_caches(model, tokens, cached=cached)
         traces = []
         for span in call_slices(tokens.shape[1], cached=cached):
             with self._replacing_inputs(inputs, span) if inputs else contextlib.nullcontext():
-                taps = call_with_taps(model, model.forward, tokens[:, span], cache)[0]
+                taps = call_with_taps(model, model.forward, tokens[:, span], caches)[0]
             traces.append(to_trace(taps))
         return concatenate_traces(traces)
 
@@ -95,19 +102,28 @@ class Bridge:
         ) -> Any:
             return method(*as_sum(name, residual, update), *rest)
 
-        def final_norm(method: Callable, update: Tensor, residual: Tensor) -> Any:
+        def final_norm(last: str, method: Callable, update: Tensor, residual: Tensor) -> Any:
             return method(*reversed(as_sum(last, residual, update)))
 
         def project(method: Callable, hidden: Tensor) -> Tensor:
-            return method(recorded("final_norm" if model.final_norm else last, hidden))
+            return method(
+                recorded(
+                    "final_norm" if model.final_norm else residual_before(len(model.layers)), hidden
+                )
+            )
 
-        last = residual_before(len(model.layers))
+        blocks: dict[str, Any] = {f"mtp.{index}.": block for index, block in enumerate(model.mtp)}
         with contextlib.ExitStack() as stack:
-            for index, layer in enumerate(model.layers):
-                wrapper = functools.partial(run_branches, residual_before(index))
-                stack.enter_context(_wrapping(layer, "run_branches", wrapper))
-            if model.final_norm:
-                stack.enter_context(_wrapping(model.final_norm, "add_and_normalize", final_norm))
+            for prefix, part in ({"": model} | blocks).items():
+                names = [prefix + residual_before(i) for i in range(len(part.layers) + 1)]
+                if not inputs.keys() >= set(names):
+                    continue
+                for name, layer in zip(names, part.layers, strict=False):
+                    wrapper = functools.partial(run_branches, name)
+                    stack.enter_context(_wrapping(layer, "run_branches", wrapper))
+                if part.final_norm:
+                    wrapper = functools.partial(final_norm, names[-1])
+                    stack.enter_context(_wrapping(part.final_norm, "add_and_normalize", wrapper))
             stack.enter_context(_wrapping(model, "project", project))
             yield
 

@@ -13,7 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jaxmodel.config import AttentionConfig, Mamba2Config, MLPConfig, ModelConfig, MoEConfig
+from jaxmodel.config import (
+    AttentionConfig,
+    DeltaConfig,
+    Mamba2Config,
+    MLPConfig,
+    ModelConfig,
+    MoEConfig,
+)
 from jaxmodel.config.branches import BranchConfig
 from jaxmodel.config.branches.mixer import MixerConfig
 from jaxmodel.formats.folders import open_config, write_model
@@ -32,6 +39,7 @@ _FEED_FORWARDS = ("mlp", "feed_forward", "block_sparse_moe", "shared_mlp")
 _BRANCHES: dict[str, tuple[tuple[type[BranchConfig], ...], str]] = {
     "mixer": ((BranchConfig,), ""),
     "mamba": ((MixerConfig,), "ssm_out_multiplier"),
+    "linear_attn": ((DeltaConfig,), ""),
     "self_attn": ((AttentionConfig,), "attn_out_multiplier"),
     **dict.fromkeys(_FEED_FORWARDS, ((MLPConfig, MoEConfig), "")),
 }
@@ -45,7 +53,7 @@ def _children(module: nn.Module, names: tuple[str, ...]) -> list[nn.Module]:
 class Transformers:
     """A `Candidate`. Without a Hugging Face `folder`, it runs an export of the model."""
 
-    name = "transformers"
+    name, drafts = "transformers", False
 
     def __init__(
         self, stored: StoredModel, folder: Path | None, *, device: torch.device, dtype: str
@@ -56,7 +64,7 @@ class Transformers:
             if folder is None:
                 scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
                 folder = Path(stack.enter_context(scratch)) / "model"
-                write_model(stored, folder, format="hf")
+                write_model(stored, folder, format="hf", drop_mtp=True)
                 self._description += ", exported"
             self._folder_config = open_config(folder)[1]
             self._model, self._loading = library.AutoModelForCausalLM.from_pretrained(
@@ -142,7 +150,8 @@ class Transformers:
             for name, child in layer.named_children():
                 config_types, factor = _BRANCHES.get(name, ((), ""))
                 if isinstance(branch, config_types):
-                    scale = getattr(layer, "residual_multiplier", 1.0) * getattr(layer, factor, 1.0)
+                    factors = ("residual_multiplier", "residual_scale", factor)
+                    scale = math.prod(getattr(layer, name, 1.0) for name in factors)
                     yield f"layers.{index}.{branch.kind}", child, scale
 
     def _tap_and_replace(self, name: str, x: Tensor) -> None:

@@ -17,7 +17,7 @@ from jaxmodel.sharding.explicit import as_auto
 from jaxmodel.support.progress import track
 from parity.recording import Recording
 from parity.sketches import GRADIENT_WIDTH, ROUNDINGS, sketch, weight_sketches
-from parity.taps import Trace, call_slices, call_with_taps, concatenate_traces
+from parity.taps import Trace, call_slices, call_with_taps, concatenate_traces, empty_caches
 
 SCANS = ("associative", "sequential")
 """Each gets a run of its own, if a branch's config lists it among its `implementations`."""
@@ -34,10 +34,10 @@ def _to_host(tap: jax.Array) -> np.ndarray:
 
 
 def _trace(model: Model, tokens: np.ndarray, *, cached: bool = False) -> Trace:
-    cache = model.init_cache(*tokens.shape) if cached else None
+    caches = empty_caches(model, tokens, cached=cached)
     traces = []
     for span in call_slices(tokens.shape[1], cached=cached):
-        taps, cache = call_with_taps(model, model.__call__, tokens[:, span], cache)
+        taps, caches = call_with_taps(model, model.__call__, tokens[:, span], caches)
         traces.append({name: _to_host(tap) for name, tap in taps.items()})
     return concatenate_traces(traces)
 

@@ -8,24 +8,36 @@ from jaxmodel.attention.cache import KVCache
 from tests.helpers import assert_close
 
 
-def square_attention(q, k, v, ids):
+def square_attention(q, k, v, ids, window=None):
     q, k, v = (jnp.repeat(x.astype(jnp.float32), q.shape[1] // x.shape[1], 1) for x in (q, k, v))
     visible = np.tri(q.shape[2], dtype=bool)[None]
+    if window:
+        visible = visible & ~np.tri(q.shape[2], k=-window, dtype=bool)
     if ids is not None:
         visible = visible & (ids[:, :, None] == ids[:, None, :])
     return jax.nn.softmax(jnp.where(visible[:, None], q @ k.swapaxes(2, 3), -jnp.inf)) @ v
 
 
 def check_against_square(
-    attention, length, width, *, heads=(6, 2), packed=True, dtype="float32", tolerance=1e-5
+    attention,
+    length,
+    width,
+    *,
+    heads=(6, 2),
+    packed=True,
+    dtype="float32",
+    tolerance=1e-5,
+    value_width=None,
+    **window,
 ):
     rng = np.random.default_rng(length)
     q, dy, k, v = (rng.normal(size=(2, h, length, width)) for h in np.repeat(heads, 2))
     q, dy, k, v = (jnp.asarray(x, dtype) for x in (q * width**-0.25, dy, k, v))
+    dy, v = dy[..., :value_width], v[..., :value_width]
     ids = np.cumsum(rng.random((2, length)) < 3 / length, axis=1, dtype=np.int32)
 
     def with_gradients(function):
-        y, pull = jax.vjp(lambda *qkv: function(*qkv, ids if packed else None), q, k, v)
+        y, pull = jax.vjp(lambda *qkv: function(*qkv, ids if packed else None, **window), q, k, v)
         return y, *pull(dy.astype(y.dtype))
 
     got, want = (
@@ -46,7 +58,7 @@ def check_on_a_cache(attention, length, *, dtype="float32", tolerance=1e-5):
     ids = (np.arange(length) >= np.array([2, 5, length, 1])[:, None]).astype(np.int32)
 
     def ours(q, k, v, keys, values):
-        cache = KVCache(keys, values, *jnp.array(spans).T, jnp.int32(1))
+        cache = KVCache(keys, values, *jnp.array(spans).T, layer=jnp.int32(1))
         return attention(q, k, v, ids, cache=cache)
 
     def joined(q, k, v, keys, values):

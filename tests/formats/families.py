@@ -50,6 +50,55 @@ _PURE = {
 }
 
 
+_LATENT = _BLOCKS | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 9,
+    "kv_lora_rank": 7,
+    "qk_nope_head_dim": 4,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 3,
+    "attention_bias": True,
+}
+_GROUPED = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 12,
+    "n_shared_experts": 2,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 1,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.7,
+}
+_DELTA = _BLOCKS | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "attention_bias": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 7,
+    "linear_conv_kernel_dim": 3,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 12,
+    "shared_expert_intermediate_size": 14,
+}
+_YARN = {
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.3,
+    "mscale_all_dim": 0.7,
+}
+_LONGROPE = {
+    "short_factor": [1.1, 1.7, 2.3],
+    "long_factor": [2.0, 4.0, 8.0],
+    "original_max_position_embeddings": 16,
+}
+
+
 def _rope(kind="default", **keys):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 50.0, **keys}}
 
@@ -116,15 +165,50 @@ FAMILIES = {
     | {"chunk_size": 4, "use_bias": True, "mlp_bias": True, "moe_intermediate_size": 12}
     | {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 4}
     | {"moe_shared_expert_intermediate_size": 18, "routed_scaling_factor": 2.5},
+    "falcon_mamba": _PURE | {"time_step_rank": 7, "mixer_rms_eps": 0.1},
+    "mistral": _BLOCKS | {"head_dim": 10, "sliding_window": 4} | _rope(),
+    "ministral": _BLOCKS
+    | {"head_dim": 10, "sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"]}
+    | _rope(),
+    "granite": _BLOCKS
+    | {k: x for k, x in _GRANITE.items() if "experts" not in k}
+    | {"mlp_bias": True}
+    | _rope(),
+    "qwen2_moe": _BLOCKS
+    | _QWEN_EXPERTS
+    | {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 5}
+    | _rope(),
+    "phimoe": _BLOCKS
+    | {"num_attention_heads": 4, "num_local_experts": 5, "router_jitter_noise": 0.3}
+    | {"attention_bias": True, "lm_head_bias": True, "sliding_window": 6}
+    | _rope("longrope", **_LONGROPE, short_mscale=1.2, long_mscale=1.4),
+    "qwen3_next": _DELTA | _QWEN_EXPERTS | {"mlp_only_layers": [0]} | _rope(),
+    "qwen3_5": _DELTA | _rope(mrope_section=[1, 1, 0], mrope_interleaved=True),
+    "qwen3_5_moe": {k: x for k, x in _DELTA.items() if k != "intermediate_size"}
+    | _QWEN_EXPERTS
+    | _rope(mrope_section=[1, 1, 0]),
+    "deepseek_v2": _LATENT
+    | _GROUPED
+    | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "mlp_bias": True}
+    | _rope("yarn", **_YARN),
+    "deepseek_v3": _LATENT | _GROUPED | {"v_head_dim": 13} | _rope("yarn", **_YARN),
+    "glm4_moe": _BLOCKS
+    | _GROUPED
+    | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True}
+    | _rope(),
+    "minicpm3": _LATENT | {"scale_emb": 3, "dim_model_base": 10} | _rope("longrope", **_LONGROPE),
 }
+
+
+def their_config(family, **keys):
+    name = family + "_text" * family.startswith("qwen3_5")
+    return transformers.AutoConfig.for_model(name, **keys)
 
 
 def build(family, **changes):
     """A transformers model whose norms, biases and routers all differ from their defaults."""
     keys = json.loads(json.dumps(_BASE | FAMILIES[family] | changes))
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **keys)
-    )
+    model = transformers.AutoModelForCausalLM.from_config(their_config(family, **keys))
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.state_dict().items():
         noise = torch.randn(weight.shape, generator=generator)

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 
 import jaxmodel
@@ -17,13 +16,22 @@ from jaxmodel.config.compare import differences
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.hf.export import FAMILIES as KNOWN
 from jaxmodel.formats.hf.folder import read_config
-from tests.formats.families import FAMILIES, TOKENS, build, edit_config, load_strictly, logits
+from tests.formats.families import (
+    FAMILIES,
+    TOKENS,
+    build,
+    edit_config,
+    load_strictly,
+    logits,
+    their_config,
+)
 from tests.helpers import assert_close
 
 pytestmark = [
     pytest.mark.filterwarnings("error::jaxmodel.support.errors.Notice"),
     pytest.mark.filterwarnings("ignore:longrope uses"),
-    pytest.mark.filterwarnings("ignore:granitemoehybrid differs in moe.shared"),
+    pytest.mark.filterwarnings("ignore:transformers 5 never applies the long"),
+    pytest.mark.filterwarnings("ignore:(granitemoehybrid|deepseek_v3) differs in moe.shared"),
     pytest.mark.filterwarnings("ignore:.*(transformers 4|vLLM) ignores"),
 ]
 each_family = pytest.mark.parametrize("family", KNOWN)
@@ -81,8 +89,10 @@ def test_the_names_of_transformers_own_state_dict_are_read_too(saved, family, tm
 
 @each_family
 def test_absent_keys_take_transformers_defaults(family):
-    spelled_out = json.loads(transformers.AutoConfig.for_model(family).to_json_string())
-    terse, full = read_config({"model_type": family}), read_config(spelled_out)
+    unusable = {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}
+    needed = unusable.get(family, {})
+    spelled_out = json.loads(their_config(family, **needed).to_json_string())
+    terse, full = read_config({"model_type": family} | needed), read_config(spelled_out)
     assert (terse.stack, terse.max_length) == (full.stack, full.max_length)
     assert not differences(terse, full)
 
@@ -93,11 +103,12 @@ def test_the_rotary_keys_of_transformers_4_are_read(saved, family):
     old = dict(keys)
     rope = dict(old.pop("rope_parameters"))
     old |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    kind = rope.pop("rope_type").replace("longrope", "su")
+    kind = rope.pop("rope_type").replace("longrope", "su" if family == "phi3" else "longrope")
     old["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
     assert read_config(old) == read_config(keys)
 
 
+_QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 3}
 VARIANTS = {
     "dense granite without rotation": (
         "granitemoehybrid",
@@ -109,6 +120,21 @@ VARIANTS = {
     "falcon gating first": ("falcon_h1", {"mamba_norm_before_gate": False}),
     "one expert of mixtral": ("mixtral", {"num_experts_per_tok": 1}),
     "a window over everything": ("mixtral", {"sliding_window": 64}),
+    "a window in mixtral": ("mixtral", {"sliding_window": 3}),
+    "a window in phi3": ("phi3", {"sliding_window": 3}),
+    "a window with dynamic scaling": ("qwen3_moe", _QWEN_WINDOW),
+    "late windows in qwen2": ("qwen2", _QWEN_WINDOW | {"max_window_layers": 1}),
+    "listed windows in qwen3": (
+        "qwen3",
+        _QWEN_WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "no window in mistral": ("mistral", {"sliding_window": None}),
+    "latent experts": ("nemotron_h", {"moe_latent_size": 8, "num_experts_per_tok": 3}),
+    "rotation by halves": ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}),
+    "no shared expert": ("deepseek_v3", {"n_shared_experts": 0, "norm_topk_prob": False}),
+    "greedy deepseek": ("deepseek_v2", {"topk_method": "greedy", "q_lora_rank": 4}),
+    "a width beside expand": ("falcon_mamba", {"expand": 16, "intermediate_size": 48}),
+    "unscaled minicpm": ("minicpm3", {"scale_depth": None, "dim_model_base": None}),
     "normalised gates": ("qwen3_moe", {"norm_topk_prob": True}),
     "raw sigmoids": ("nemotron_h", {"norm_topk_prob": False, "n_group": 1, "topk_group": 1}),
     "dense jamba": ("jamba", {"num_experts": 1, "num_experts_per_tok": 1}),

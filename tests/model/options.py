@@ -34,6 +34,7 @@ MLPS = rows(
     {"activation": "relu2", "gated": False},
 )
 
+LATENT = {"kv_rank": 7, "q_rank": 5, "rope_dim": 6, "value_dim": 3, "kv_scale": 1.3, "q_scale": 0.8}
 BRANCHES = {
     "mamba2": rows(
         {"expand": 2.5, "head_dim": 5, "d_state": 7, "groups": 2, "chunk_size": 4},
@@ -47,7 +48,8 @@ BRANCHES = {
         {"d_inner": 14, "d_state": 5, "dt_rank": 3, "chunk_size": 4},
         {"implementation": "associative", **MIXER},
         {"d_inner": None, "expand": 1.5, "chunk_size": None, "inner_norm_eps": 1e-3},
-        {"implementation": "sequential", "dt_init": "constant", "dt_init_scale": 0.5},
+        {"implementation": "sequential", "dt_init": "constant", "dt_init_scale": 0.5}
+        | {"inner_norm_eps": 0.1, "inner_norm_scales": False},
         {"implementation": "reference", "d_conv": 1},
     ),
     "attention": rows(
@@ -81,6 +83,11 @@ BRANCHES = {
             long_magnitude=1.2,
             short_magnitude=0.9,
         ),
+        {"window": 3, "gate": True, "qkv_bias": True},
+        {"kv_heads": None, "window": 5, "qkv_bias": True, "gate": True, "rope": None}
+        | {"latent": {"kv_rank": 30, "rope_dim": 2, "norm": None}},
+        {"kv_heads": None, "latent": LATENT | {"norm": LAYER_NORM}}
+        | rope(kind="yarn", factor=4, original_length=16),
     ),
     "mlp": [MLPS[0] | SCALES, *MLPS[1:]],
     "moe": rows(
@@ -100,6 +107,9 @@ BRANCHES = {
                 "top_k": 3,
                 "groups": 3,
                 "top_groups": 2,
+                "group_best": 2,
+                "group_weight": 0.1,
+                "traffic_weight": 0.2,
                 "normalize": False,
                 "scale": 1.4,
                 "expert_bias": True,
@@ -128,13 +138,31 @@ BRANCHES = {
         },
         {"expert": MLPS[4]}
         | {"router": {"balance": "none", "capacity_factor": 0.8, "drop_policy": "position"}},
+        {"latent": 6, "latent_bias": True}
+        | {"router": {"score": "sparsemixer", "sparsemixer_eps": 0.4, "scale": 1.2}},
+    ),
+    "delta": rows(
+        {"heads": 4, "key_heads": 2, "head_dim": 5, "key_dim": 7, "chunk_size": 4},
+        {"implementation": "associative", "chunk_size": 3, "conv_bias": True, **SCALES},
+        {"key_heads": 1, "key_dim": None, "chunk_size": None, "norm_eps": 0.05, "d_conv": 3},
+        {
+            "implementation": "reference",
+            "heads": 2,
+            "key_heads": None,
+            "a_init_range": (2, 3),
+            "d_conv": 1,
+        },
+        {"implementation": "sequential"},
     ),
 }
 
 MODELS = [
-    {"tied_head": True, "embedding_scale": 1.4, "residual_fp32": True, "dropout": 0.1},
-    {"norm": LAYER_NORM, "head_bias": True, "max_length": 32, "learned_positions": True},
-    {"final_norm": LAYER_NORM, "logit_scale": 0.7, "init": {"scheme": "fan_in", "std": 0.1}},
+    {"tied_head": True, "embedding_scale": 1.4, "residual_fp32": True, "dropout": 0.1}
+    | {"mtp": {"loss_weight": 0.4, "pattern": "-"}},
+    {"norm": LAYER_NORM, "head_bias": True, "max_length": 32, "learned_positions": True}
+    | {"mtp": {"depth": 2, "pattern": "E", "shared": True, "detach": True, "after_norm": False}},
+    {"final_norm": LAYER_NORM, "logit_scale": 0.7, "init": {"scheme": "fan_in", "std": 0.1}}
+    | {"mtp": {"depth": 2}},
     {"final_norm": False, "rope_length": 5},
 ]
 

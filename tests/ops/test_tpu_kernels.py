@@ -81,6 +81,7 @@ def parallel_rows(monkeypatch):
     ("length", "mesh", "options"),
     [
         (200, {"cp": 2, "tp": 2}, {"heads": (4, 2)}),
+        (400, {"cp": 2}, {"heads": (1, 1), "window": 70, "value_width": 40}),
         (300, None, {"heads": (1, 1), "packed": False, "dtype": "bfloat16", "tolerance": BFLOAT16}),
     ],
 )

@@ -20,6 +20,8 @@ BRANCHES = [
     {"kind": "mamba2", "groups": 2},
     {"kind": "mamba1"},
     {"kind": "attention", "heads": 2},
+    {"kind": "attention", "heads": 2, "window": 100, "latent": {"q_rank": 64}, "gate": True},
+    {"kind": "delta", "key_heads": 2},
     {"kind": "mlp"},
     {"kind": "moe", "expert": {"width": EXPERT_WIDTH}},
 ]

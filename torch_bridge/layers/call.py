@@ -28,6 +28,8 @@ class Call:
         restarts: True for rows whose first token starts a new document. None means no row.
         offset: The cache slot of the first token, if all rows agree on it.
         kv_length: How many cache slots this call attends to.
+        longest_past: How many tokens the longest row of the cache had before this call.
+        starts: The index of the first token of each token's document. None means 0.
         shared: Tensors that layers compute once and share, such as rotary tables.
     """
 
@@ -52,9 +54,9 @@ class Call:
         self.segment_ids: Tensor | None = None
         self.restarts: Tensor | None = None
         self.offset: int | None = 0
-        self.kv_length = self.seq
+        self.kv_length, self.longest_past = self.seq, 0
         self._order: Tensor | None = None
-        self._starts: Tensor | None = None
+        self.starts: Tensor | None = None
         self._past: Tensor | None = None
 
         mask = self._checked("mask", mask)
@@ -91,13 +93,13 @@ class Call:
         before = cache.host_length
         counts = np.full(self.batch, self.seq) if mask is None else mask.bool().sum(1).cpu().numpy()
         after = cache.lengths_after(counts)
-        longest = int(before.max())
+        longest = self.longest_past = int(before.max())
         self.offset = longest if longest == before.min() and mask is None else None
         # Padding that lies past the end lands in one spare slot.
         self.kv_length = min(longest + self.seq, cache.max_length + 1)
         self._past = cache.length
         if cache.has_documents:
-            self._starts = cache.start[:, None]
+            self.starts = cache.start[:, None]
         return after
 
     def _find_documents(self, ids: Tensor, cache: Cache | None) -> None:
@@ -109,10 +111,10 @@ class Call:
         self.segment_ids = is_first.cumsum(1, dtype=torch.int32)
         # A document's first token writes its slot under the document's number. Others add zero.
         firsts = ids.new_zeros(self.batch, self.seq + 1)
-        if self._starts is not None:
-            firsts[:, :1] = self._starts
+        if self.starts is not None:
+            firsts[:, :1] = self.starts
         numbers = self.segment_ids.long()
-        self._starts = firsts.scatter_add(1, numbers, self._indices * is_first).gather(1, numbers)
+        self.starts = firsts.scatter_add(1, numbers, self.indices * is_first).gather(1, numbers)
         self.restarts = is_first[:, 0]
 
     def _check_positions(self, limit: int) -> None:
@@ -128,14 +130,14 @@ class Call:
     def _advance_cache(self, cache: Cache, lengths: np.ndarray, ids: Tensor | None) -> None:
         cache.host_length = lengths
         cache.length = cache.length + (self.seq if self.lengths is None else self.lengths)
-        if ids is not None and self._starts is not None:
+        if ids is not None and self.starts is not None:
             last = self.last(ids)[:, 0]
             if self.lengths is not None:
                 last = torch.where(self.lengths > 0, last, cache.segment)
-            cache.start, cache.segment, cache.has_documents = self._starts[:, -1], last, True
+            cache.start, cache.segment, cache.has_documents = self.starts[:, -1], last, True
 
     @cached_property
-    def _indices(self) -> Int[Tensor, "#batch seq"]:
+    def indices(self) -> Int[Tensor, "#batch seq"]:
         """How many real tokens of its row come before each token."""
         first = self.offset or 0
         steps = torch.arange(first, first + self.seq, device=self.device)[None]
@@ -146,14 +148,14 @@ class Call:
     @cached_property
     def slots(self) -> Int[Tensor, "#batch seq"]:
         """Where each token's key goes in the cache."""
-        return self._indices.clamp(max=self.kv_length - 1)
+        return self.indices.clamp(max=self.kv_length - 1)
 
     @cached_property
     def positions(self) -> Int[Tensor, "#batch seq"]:
         """The caller's, or else a count of real tokens that restarts with each document."""
         if self._positions is not None:
             return self._positions
-        return self._indices if self._starts is None else self._indices - self._starts
+        return self.indices if self.starts is None else self.indices - self.starts
 
     @cached_property
     def sequence_lengths(self) -> int | Int[Tensor, "batch #seq"]:
@@ -183,13 +185,13 @@ class Call:
     @cached_property
     def visible(self) -> Bool[Tensor, "batch seq kv_length"] | None:
         """The keys that each token may see, itself among them. None means plainly causal."""
-        if self.offset is not None and self._starts is None:
+        if self.offset is not None and self.starts is None:
             return None
         keys = torch.arange(self.kv_length, device=self.device)
         visible = keys <= self.slots.expand(self.batch, -1)[..., None]
-        if self._starts is None:
+        if self.starts is None:
             return visible
-        return visible & (keys >= self._starts[..., None])
+        return visible & (keys >= self.starts[..., None])
 
     def compact(self, x: Shaped[Tensor, "batch seq ..."]) -> Shaped[Tensor, "batch seq ..."]:
         """Move each row's real tokens to its front."""

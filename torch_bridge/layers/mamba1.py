@@ -1,5 +1,7 @@
 """The Mamba-1 mixer."""
 
+from torch import Tensor
+
 from jaxmodel.config import Mamba1Config
 from torch_bridge.cache import State
 from torch_bridge.layers.base import Aux, Hidden
@@ -30,6 +32,11 @@ class Mamba1(Mixer[Mamba1Config]):
         self.dt_linear = Linear(self, "dt_proj")
         self.out_linear = Linear(self, "out_proj")
 
+    def _norm_scale(self, name: str, x: Tensor) -> Tensor:
+        if self.config.inner_norm_scales:
+            return self.params[f"{name}_norm_scale"]
+        return x.new_ones(x.shape[-1])
+
     def forward(self, x: Hidden, call: Call, state: State | None, aux: Aux) -> Hidden:
         params, eps = self.params, self.config.inner_norm_eps
         x, z = self.in_linear(x).chunk(2, -1)
@@ -37,7 +44,7 @@ class Mamba1(Mixer[Mamba1Config]):
         dt, B, C = self.dt_B_C_linear(x).split_with_sizes(self.dt_B_C_linear.widths, -1)
         if eps:
             dt, B, C = (
-                self.ops.rms_norm(part, params[f"{name}_norm_scale"], eps)
+                self.ops.rms_norm(part, self._norm_scale(name, part), eps)
                 for name, part in (("dt", dt), ("B", B), ("C", C))
             )
         dt, A = self.dt_linear(dt), -params["A_log"].exp()

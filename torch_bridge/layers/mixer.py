@@ -1,4 +1,4 @@
-"""What the two Mamba mixers share."""
+"""What the recurrent mixers share."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -7,14 +7,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from jaxmodel.config.branches.mixer import MixerConfig
+from jaxmodel.config.branches import BranchConfig
 from torch_bridge.cache import State
 from torch_bridge.layers.base import Branch
 from torch_bridge.layers.call import Call
 from torch_bridge.layers.source import WeightSource
 from torch_bridge.layers.weights import JoinedWeights, joined_biases
 
-SomeMixer = TypeVar("SomeMixer", bound=MixerConfig)
+SomeMixer = TypeVar("SomeMixer", bound=BranchConfig)
 
 
 class Mixer(Branch[SomeMixer]):

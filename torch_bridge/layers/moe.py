@@ -19,6 +19,7 @@ class MoE(Branch[MoEConfig]):
 
     (batch, seq, hidden) in and out. Experts and gates come from the router's float32 logits, in
     `routing.route`. With `shared_gate`, `shared(x)` is multiplied by `sigmoid(shared_router(x))`.
+    With `latent`, the experts work between `latent_down` and `latent_up`.
     Over several ranks, each holds a range of the experts and a copy of the other weights.
     """
 
@@ -30,16 +31,21 @@ class MoE(Branch[MoEConfig]):
         if config.shared:
             linears = mlp_linears(self, config.shared, "shared_")
             self.shared_up_linear, self.shared_down_linear = linears
+        if config.latent:
+            self.latent_down_linear = Linear(self, "latent_down")
+            self.latent_up_linear = Linear(self, "latent_up")
         if config.shared_gate:
             self.shared_router_linear = Linear(self, "shared_router")
 
     def forward(self, x: Hidden, call: Call, state: State | None, aux: Aux) -> Hidden:
         tokens = x.flatten(0, 1)
         gates, chosen = self._route(tokens, call, aux)
+        y = self.latent_down_linear(tokens) if self.config.latent else tokens
         if self._ranks.count == 1:
-            y = self._mix(tokens, gates, chosen)
+            y = self._mix(y, gates, chosen)
         else:
-            y = self._ranks.all_reduce(self._mix_local(tokens, gates, chosen))
+            y = self._ranks.all_reduce(self._mix_local(y, gates, chosen))
+        y = self.latent_up_linear(y) if self.config.latent else y
         if self.config.shared:
             inner = activate(self.ops, self.config.shared, self.shared_up_linear(tokens))
             shared = self.shared_down_linear(inner)

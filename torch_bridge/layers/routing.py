@@ -22,7 +22,9 @@ def route(
 ) -> tuple[Float[Tensor, "tokens k"], Int[Tensor, "tokens k"]]:
     """Each token's gates and experts, best first."""
     unbiased = bias is None and not config.groups
-    if unbiased and config.score != "sigmoid":
+    if config.score == "sparsemixer":
+        gates, chosen = _sparsemixer(logits, config)
+    elif unbiased and config.score != "sigmoid":
         gates, chosen = ops.gating(logits, config.top_k)
         if config.score == "softmax" or config.normalize:
             gates = gates / gates.sum(-1, keepdim=True)
@@ -41,6 +43,16 @@ def route(
     return (gates if config.scale == 1 else gates * config.scale), chosen
 
 
+def _sparsemixer(logits: Scores, config: RouterConfig) -> tuple[Tensor, Tensor]:
+    """Each of the best logits is gated against those near it that were not chosen before it."""
+    chosen = top_k(logits, config.top_k)
+    best, others = logits.gather(-1, chosen).unsqueeze(-1), logits.unsqueeze(-2)
+    picks = (chosen.unsqueeze(-1) == torch.arange(logits.shape[-1], device=logits.device)).float()
+    far = best - others > 2 * config.sparsemixer_eps * torch.maximum(others.abs(), best)
+    gaps = (others - best).masked_fill(far | (picks.cumsum(-2) > picks), -math.inf)
+    return gaps.exp().sum(-1).reciprocal(), chosen
+
+
 def selection_scores(logits: Scores, config: RouterConfig, bias: Tensor | None = None) -> Scores:
     """The values by which experts and their groups are chosen."""
     values = _scores(logits, config)
@@ -51,14 +63,14 @@ def _in_best_groups(values: Scores, config: RouterConfig) -> Scores:
     if not (config.groups and config.top_groups):
         return values
     groups = values.unflatten(-1, (config.groups, -1))
-    group_scores = groups.topk(config.top_k // config.top_groups).values.sum(-1)
+    group_scores = groups.topk(config.ranked_per_group).values.sum(-1)
     best = top_k(group_scores, config.top_groups)
     excluded = torch.ones_like(group_scores).scatter(-1, best, 0.0).bool()
     return groups.masked_fill(excluded.unsqueeze(-1), -math.inf).flatten(-2)
 
 
 def _scores(logits: Scores, config: RouterConfig) -> Scores:
-    if config.score == "softmax":
+    if config.score in ("softmax", "sparsemixer"):
         return logits
     return logits.sigmoid() if config.score == "sigmoid" else logits.softmax(-1)
 

@@ -16,7 +16,7 @@ from torch_bridge.ops.elementwise import cast
 _NO_LIMIT = (0.0, math.inf)
 # A decay of e^-50 is lost in float32 beside any other term. Below it lie subnormal products and
 # the slow path of exp, which cost a CPU several times as much.
-_LEAST_EXPONENT = -50.0
+LEAST_EXPONENT = -50.0
 # The default chunk size, and the approximate limit on the elements of one temporary.
 _CPU_SIZES, _ACCELERATOR_SIZES = (64, 2**19), (256, 2**24)
 
@@ -56,7 +56,7 @@ def mamba2_scan(
     chunk = chunk_size or chunk
     at_once = max(budget // (batch * heads * max(chunk, width) * max(chunk, B.shape[3])), 1)
     outputs = []
-    for span in _spans(length, chunk, at_once):
+    for span in chunk_spans(length, chunk, at_once):
         ids = None
         if segment_ids is not None:
             before = max(span.start - 1, 0)
@@ -68,7 +68,7 @@ def mamba2_scan(
     return _skip_and_gate(y, x, _per_head(D)), state
 
 
-def _spans(length: int, chunk: int, at_once: int) -> list[slice]:
+def chunk_spans(length: int, chunk: int, at_once: int) -> list[slice]:
     """Slices of at most `at_once` whole chunks each, and then the partial chunk, if any."""
     edges = sorted({*range(0, length, chunk * at_once), length - length % chunk, length})
     return [slice(*pair) for pair in itertools.pairwise(edges)]
@@ -95,8 +95,8 @@ def _scan_chunks(
     inputs = (x * step.unsqueeze(-1)).unflatten(2, by_group).transpose(1, 2)  # Token, then head.
     total = (step * A).transpose(1, 2).cumsum(-1).unflatten(1, by_group)
     # Above the diagonal the exponent is positive and would overflow, so it is clamped first.
-    decay = (total.unsqueeze(-1) - total.unsqueeze(-2)).clamp_(_LEAST_EXPONENT, 0).exp_()
-    decay_from_start, decay_to_end = total.clamp(min=_LEAST_EXPONENT).exp_(), decay[..., -1, :]
+    decay = (total.unsqueeze(-1) - total.unsqueeze(-2)).clamp_(LEAST_EXPONENT, 0).exp_()
+    decay_from_start, decay_to_end = total.clamp(min=LEAST_EXPONENT).exp_(), decay[..., -1, :]
     scores = (C @ B.mT).tril_().unsqueeze(2)
     if ids is not None:
         chunk_ids = ids[:, 1:].reshape(-1, 1, 1, chunk)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from torch_bridge.ops import conv, elementwise, experts, scan
+from torch_bridge.ops import conv, delta, elementwise, experts, scan
 from torch_bridge.ops.paths import Dispatcher
 from torch_bridge.switches import KERNELS
 
@@ -21,6 +21,8 @@ class Operators(Dispatcher):
     mamba2_step = staticmethod(scan.mamba2_step)
     mamba1_scan = staticmethod(scan.mamba1_scan)
     mamba1_step = staticmethod(scan.mamba1_step)
+    delta_scan = staticmethod(delta.delta_scan)
+    delta_step = staticmethod(delta.delta_step)
 
     def rms_norm(
         self, x: Float[Tensor, "*batch width"], scale: Float[Tensor, " width"], eps: float

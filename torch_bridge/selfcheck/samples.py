@@ -142,3 +142,9 @@ def _mixers(noise: _Noise) -> Iterator[Sample]:
         B, C = (noise(2, length, *groups, size) for _ in range(2))
         yield Sample(f"{name}_scan", label, (x, dt, A, B, C), layout | {"initial_state": state})
         yield Sample(f"{name}_step", "1 token", (x[:, 0], dt[:, 0], A, B[:, 0], C[:, 0], state))
+    keys, values = (2, length, 2, size), (2, length, _HEADS, 32)
+    decay, beta = -noise.float32(*values[:3]).abs() / 8, noise.float32(*values[:3]).sigmoid()
+    rule = noise(*keys), noise(*keys) + 1, noise(*values), decay, beta
+    state = noise.float32(2, _HEADS, size, 32)
+    yield Sample("delta_scan", label, rule, layout | {"initial_state": state})
+    yield Sample("delta_step", "1 token", (*(part[:, 0] for part in rule), state))

@@ -21,6 +21,11 @@ def compatibility_notices(config: ModelConfig, family: Family) -> Iterator[str]:
     if ignored := _joined(_ignored_by_vllm(config, name)):
         yield f"vLLM ignores or refuses {ignored}; run this {name} in transformers or torch-bridge"
     yield from rope_notices(config, name)
+    if config.mtp and not config.mtp.after_norm:
+        yield (
+            "this model's multi-token prediction reads the hidden state before the final norm, and "
+            "transformers and vLLM give it the one after; its drafts may be worse there"
+        )
     if not can_use_cache(config, family):
         yield f"with no attention layer, transformers needs use_cache=False, which this {name} sets"
 

@@ -5,14 +5,15 @@ from typing import Any
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.compare import differences
-from jaxmodel.formats.hf import hybrid, mamba, transformer
+from jaxmodel.formats.hf import deepseek, delta, hybrid, mamba, transformer
 from jaxmodel.formats.hf.family import Family
 from jaxmodel.formats.settings import Settings
 from jaxmodel.support.errors import InputError, suggestion
 
 FAMILIES = {
     family.model_type: family
-    for family in (*transformer.FAMILIES, *mamba.FAMILIES, *hybrid.FAMILIES)
+    for module in (transformer, mamba, hybrid, delta, deepseek)
+    for family in module.FAMILIES
 }
 """In the order of preference for export."""
 
@@ -37,7 +38,7 @@ class Attempt:
 
 
 def attempt(config: ModelConfig, family: Family) -> Attempt:
-    kinds = {branch.kind for layer in config.stack for branch in layer.branches}
+    kinds = {branch.kind for branch in config.distinct_branches}
     if foreign := sorted(kinds - set(family.names.branches)):
         reason = f"it has no {' or '.join(foreign)} layers"
         return Attempt(family, {}, config, obstacles=(reason,), distance=2 + len(foreign))

@@ -9,7 +9,7 @@ from jaxmodel.formats.hf.mamba import layer_types
 from jaxmodel.formats.hf.modules import in_module
 from jaxmodel.formats.hf.rope import Rope
 from jaxmodel.formats.hf.rules import Custom, Key
-from jaxmodel.formats.hf.transformer import GRANITE_RULES
+from jaxmodel.formats.hf.transformer import GRANITE_MOE_RULES
 from jaxmodel.formats.namemap import linear
 from jaxmodel.formats.settings import Settings
 from jaxmodel.support.errors import require
@@ -73,7 +73,7 @@ GRANITEMOEHYBRID = Family(
     model_type="granitemoehybrid",
     architecture="GraniteMoeHybridForCausalLM",
     rules=(
-        *GRANITE_RULES,
+        *GRANITE_MOE_RULES,
         Custom(_read_granite_layers, _write_granite_layers),
         BALANCE_LOSS,
         Rope(switch="position_embedding_type"),

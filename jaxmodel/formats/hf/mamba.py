@@ -1,15 +1,15 @@
-"""The families with one branch in each block: Mamba, Mamba2 and Nemotron-H."""
+"""The families with one branch in each block: the Mambas and Nemotron-H."""
 
+import dataclasses
 from typing import Any
 
 from jaxmodel.config.patterns import SYMBOL_OF, SYMBOLS, parse_pattern
 from jaxmodel.formats.hf import modules, rules
-from jaxmodel.formats.hf.family import BranchNames, Family, Fields, TensorNames
+from jaxmodel.formats.hf.family import BranchNames, Family, Fields, MTPNames, TensorNames
 from jaxmodel.formats.hf.modules import in_module
 from jaxmodel.formats.hf.rules import Activation, Custom, Key
-from jaxmodel.formats.namemap import Link, linear, under
+from jaxmodel.formats.namemap import linear
 from jaxmodel.formats.settings import Settings
-from jaxmodel.support.errors import require
 
 _INIT_KEYS = (
     *("time_step_min", "time_step_max", "time_step_floor", "time_step_rank", "time_step_scale"),
@@ -24,7 +24,7 @@ _RMS_ONLY = rules.only("rms_norm", True, what="in this family, a norm other than
 
 
 def _backbone_names(
-    fused_experts: BranchNames | None = None, **branches: BranchNames
+    fused_experts: BranchNames | None = None, mtp: MTPNames | None = None, **branches: BranchNames
 ) -> TensorNames:
     return TensorNames(
         root="backbone.",
@@ -33,7 +33,15 @@ def _backbone_names(
         norms=("norm",),
         branches=branches,
         fused_experts=fused_experts,
+        mtp=mtp,
     )
+
+
+def _read_inner_width(settings: Settings, fields: Fields) -> Fields:
+    """transformers lets `intermediate_size` win over `expand`, and Falcon-Mamba relies on that."""
+    width = settings.optional_size("intermediate_size")
+    same = width in (None, int(fields["mamba1.expand"] * fields["hidden_size"]))
+    return {} if same else {"mamba1.d_inner": width}
 
 
 MAMBA = Family(
@@ -43,6 +51,7 @@ MAMBA = Family(
         *rules.model(hidden=768, vocab=50280, tied=True, std=0.1),
         rules.blocks(32, "mamba1"),
         rules.expand("mamba1", "expand"),
+        Custom(_read_inner_width),
         Key("state_size", 16, "mamba1.d_state"),
         Key("conv_kernel", 4, "mamba1.d_conv"),
         Key("time_step_rank", None, "mamba1.dt_rank"),
@@ -55,6 +64,15 @@ MAMBA = Family(
     ),
     names=_backbone_names(mamba1=in_module("mixer", modules.MAMBA1)),
     no_effect=(*_INIT_KEYS, *_ORIGINAL_KEYS),
+)
+
+FALCON_MAMBA = dataclasses.replace(
+    MAMBA,
+    model_type="falcon_mamba",
+    architecture="FalconMambaForCausalLM",
+    rules=(*MAMBA.rules, Key("mixer_rms_eps", 1e-6, "mamba1.inner_norm_eps")),
+    fixed={"mamba1.inner_norm_scales": False},
+    no_effect=(*MAMBA.no_effect, "use_falcon_mambapy"),
 )
 
 MAMBA2 = Family(
@@ -91,6 +109,9 @@ LAYER_TYPES = {
 }
 
 
+_NEMOTRON_KINDS = ("mamba2", "attention", "mlp", "moe")
+
+
 def layer_types(settings: Settings, key: str, kinds: tuple[str, ...]) -> list[str]:
     """The layers' kinds, from a list such as `layer_types`."""
     known = [name for name, kind in LAYER_TYPES.items() if kind in kinds]
@@ -103,11 +124,37 @@ def layer_types(settings: Settings, key: str, kinds: tuple[str, ...]) -> list[st
 def _read_nemotron_layers(settings: Settings, fields: Fields) -> Fields:
     key = settings.spelled("layers_block_type", "layer_types", "hybrid_override_pattern")
     if key != "hybrid_override_pattern":
-        return {"layers": layer_types(settings, key, tuple(SYMBOLS.values()))}
-    pattern = settings.raw(key, "ME*-")
-    if not isinstance(pattern, str):
+        return {"layers": layer_types(settings, key, _NEMOTRON_KINDS)}
+    return {"layers": _pattern(settings, key, "ME*-")}
+
+
+def _pattern(settings: Settings, key: str, default: str) -> list[str]:
+    pattern = settings.raw(key, default)
+    if not isinstance(pattern, str) or "G" in pattern:
         settings.fail(key, "text such as M-M*-")
-    return {"layers": [SYMBOLS[symbol] for symbol in parse_pattern(pattern)]}
+    return [SYMBOLS[symbol] for symbol in parse_pattern(pattern)]
+
+
+def _read_nemotron_mtp(settings: Settings, fields: Fields) -> Fields:
+    depth = settings.size("num_nextn_predict_layers", 0, low=0)
+    if not depth:
+        return {}
+    kinds = _pattern(settings, "mtp_hybrid_override_pattern", "*E")
+    if settings.raw("mtp_layers_block_type") is not None:
+        listed = layer_types(settings, "mtp_layers_block_type", _NEMOTRON_KINDS)
+        kinds = kinds if listed == ["attention", "moe"] else listed  # That list is the default.
+    return {"mtp.depth": depth, "mtp.pattern": "".join(SYMBOL_OF[kind] for kind in kinds)}
+
+
+def _write_nemotron_mtp(fields: Fields) -> dict[str, Any]:
+    if not (mtp := fields["mtp"]):
+        return {}
+    pattern = parse_pattern(mtp.pattern)
+    return {"num_nextn_predict_layers": mtp.blocks, "mtp_hybrid_override_pattern": pattern}
+
+
+def _read_latent_bias(settings: Settings, fields: Fields) -> Fields:
+    return {"moe.latent_bias": bool(fields["moe.latent"]) and fields["mlp.bias"]}
 
 
 def _write_nemotron_layers(fields: Fields) -> dict[str, Any]:
@@ -126,29 +173,10 @@ def _write_nemotron_mixer(fields: Fields) -> dict[str, Any]:
     return {"mamba_num_heads": mixer.heads, "mamba_head_dim": mixer.head_dim} if mixer else {}
 
 
-def _read_nemotron_groups(settings: Settings, fields: Fields) -> Fields:
-    groups, kept = settings.size("n_group", 1), settings.size("topk_group", 1)
-    if groups == kept or "moe" not in fields["layers"]:
-        return {}
-    top_k = fields["moe.router.top_k"]
-    # transformers ranks a group by its best 2 experts; Megatron and we by top_k // topk_group.
-    require(
-        top_k // kept == 2,
-        f"with n_group = {groups}, num_experts_per_tok ({top_k}) // topk_group ({kept}) must be 2; "
-        "another ranking of groups is not supported",
-    )
-    return {"moe.router.groups": groups, "moe.router.top_groups": kept}
-
-
-def _write_nemotron_groups(fields: Fields) -> dict[str, Any]:
-    groups, kept = fields.get("moe.router.groups"), fields.get("moe.router.top_groups")
-    return {"n_group": groups, "topk_group": kept} if groups != kept else {}
-
-
 _NEMOTRON_ROUTER_AND_SHARED = [
-    *linear("gate", "router"),
-    Link("gate.e_score_correction_bias", "expert_bias"),
-    *under("", "shared_experts.", modules.mlp("shared_")),
+    *modules.BIASED_ROUTER_AND_SHARED,
+    *linear("fc1_latent_proj", "latent_down"),
+    *linear("fc2_latent_proj", "latent_up"),
 ]
 
 NEMOTRON_H = Family(
@@ -169,7 +197,7 @@ NEMOTRON_H = Family(
         Key("mamba_conv_bias|use_conv_bias", True, "mamba2.conv_bias"),
         rules.DtLimit("mamba_dt_limit|time_step_limit"),
         Key("intermediate_size", 21504, "mlp.width"),
-        Key("mlp_bias", False, "mlp.bias", "moe.shared.bias"),
+        Key("mlp_bias", False, "mlp.bias", "moe.shared.bias", "moe.latent_bias"),
         Activation(
             "mlp_hidden_act",
             "relu2",
@@ -181,12 +209,15 @@ NEMOTRON_H = Family(
         Key("num_experts_per_tok", 2, "moe.router.top_k"),
         Key("norm_topk_prob", True, "moe.router.normalize"),
         Key("routed_scaling_factor", 1.0, "moe.router.scale"),
-        Custom(_read_nemotron_groups, _write_nemotron_groups),
-        rules.only("moe_latent_size", what="a latent projection around the experts"),
+        rules.expert_groups(best=2),
+        Key("moe_latent_size", None, "moe.latent"),
+        Custom(_read_latent_bias),
+        Custom(_read_nemotron_mtp, _write_nemotron_mtp),
         Key("layer_norm_epsilon", 1e-5, "norm.eps", "mamba2.norm_eps"),
         Key("residual_in_fp32", False, "residual_fp32"),
     ),
     names=_backbone_names(
+        mtp=MTPNames(root="mtp.layers.", final_norm="final_layernorm"),
         mamba2=in_module("mixer", modules.MAMBA2),
         attention=in_module("mixer", modules.ATTENTION),
         mlp=in_module("mixer", modules.mlp()),
@@ -208,9 +239,9 @@ NEMOTRON_H = Family(
         *("num_hidden_layers", "expand", "chunk_size", "hidden_dropout", "n_shared_experts"),
         *("mamba_expand", "mamba_dt_min", "mamba_dt_max", "mamba_dt_init_floor", "mamba_proj_bias"),
         *("mamba_ssm_cache_dtype", "moe_shared_expert_overlap", "rms_norm_eps", "norm_eps"),
-        *("rope_theta", "partial_rotary_factor", "num_nextn_predict_layers"),
+        *("rope_theta", "partial_rotary_factor"),
         *("mtp_layers_block_type", "mtp_hybrid_override_pattern"),
     ),
 )
 
-FAMILIES = (MAMBA, MAMBA2, NEMOTRON_H)
+FAMILIES = (MAMBA, MAMBA2, NEMOTRON_H, FALCON_MAMBA)

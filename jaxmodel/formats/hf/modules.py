@@ -1,7 +1,7 @@
 """The tensor names of the modules that several families share."""
 
 from jaxmodel.config import MoEConfig
-from jaxmodel.formats.hf.family import BranchNames
+from jaxmodel.formats.hf.family import BranchNames, MTPNames, TensorNames
 from jaxmodel.formats.namemap import Link, linear, mamba1_links, mamba2_links, norm, under
 
 
@@ -43,6 +43,35 @@ def separate_experts(
         return under("", f"{module}.", others + each)
 
     return links
+
+
+ROUTER = linear("gate", "router")
+BIASED_ROUTER_AND_SHARED = [
+    *ROUTER,
+    Link("gate.e_score_correction_bias", "expert_bias"),
+    *under("", "shared_experts.", mlp("shared_")),
+]
+QWEN_ROUTER_AND_SHARED = [
+    *ROUTER,
+    *under("", "shared_expert.", mlp("shared_")),
+    *linear("shared_expert_gate", "shared_router"),
+]
+
+
+def block_names(
+    experts: list[Link] = ROUTER, mtp: MTPNames | None = None, **others: BranchNames
+) -> TensorNames:
+    """The usual blocks, with `self_attn` and `mlp`. `experts` are the links beside the experts."""
+    usual = {
+        "attention": SELF_ATTN,
+        "mlp": in_module("mlp", mlp()),
+        "moe": separate_experts("mlp", experts),
+    }
+    return TensorNames(
+        branches=usual | others,
+        fused_experts=in_module("mlp", experts + stacked_experts()),
+        mtp=mtp,
+    )
 
 
 def stacked_experts(first: str = "gate_up_proj") -> list[Link]:

@@ -34,16 +34,21 @@ class Rope:
     Attributes:
         partial: The default share of each head that rotates; None where all of it must.
         ignores_partial: transformers replaces a top-level `partial_rotary_factor` by the default.
+        interleaved: The family's pairing of channels, or the key that is true by default for it.
         switch: A key that must be "rope" for there to be any rotation.
         phi3: Only longrope is allowed, it has older names, and the original length has a default.
+        phimoe: Only longrope is allowed, and each of its lists has a magnitude of its own.
+        no_effect: Rotary keys that change nothing for text.
     """
 
     theta: float = 10000.0
     partial: float | None = None
     ignores_partial: bool = False
-    interleaved: bool = False
+    interleaved: bool | str = False
     switch: str | None = None
     phi3: bool = False
+    phimoe: bool = False
+    no_effect: tuple[str, ...] = ()
 
     def read(self, settings: Settings, fields: Fields) -> Fields:
         settings.ignore("rope_theta", "rope_scaling", "rope_parameters", _PARTIAL, _ORIGINAL)
@@ -59,14 +64,21 @@ class Rope:
             )
         head_dim = attention_head_dim(fields)
         scaling = self._read_scaling(settings, rope, fields["max_length"])
+        rope.ignore(*self.no_effect)
         if unknown := rope.unknown():
             rope.refuse(unknown[0].partition(".")[2], "this rotary setting")
+        interleaved = self.interleaved
+        if isinstance(interleaved, str):
+            interleaved = settings.flag(interleaved, True)
         read: Fields = {
             "attention.rope.base": base,
             "attention.rope.width": None if share == 1 else int(head_dim * share),
-            "attention.rope.interleaved": self.interleaved,
+            "attention.rope.interleaved": interleaved,
             "attention.rope.scaling": scaling,
         }
+        if isinstance(scaling, YarnScaling) and "attention.latent.rope_dim" in fields:
+            gain = scaling.gain(scaling.factor, rope.number("mscale_all_dim", 0, zero=True))
+            read["attention.scale"] = gain**2 * fields["attention.head_dim"] ** -0.5
         if isinstance(scaling, DynamicScaling):
             read["max_length"] = _dynamic_max_length(settings, scaling.original_length)
         return read
@@ -75,6 +87,7 @@ class Rope:
         self, settings: Settings, rope: Settings, max_positions: int
     ) -> Scaling | None:
         names = ("default", "longrope", "su", "yarn") if self.phi3 else _TYPES
+        names = ("default", "longrope") if self.phimoe else names
         kind = rope.choice(rope.spelled("rope_type", "type"), names, "default")
         original = rope.length(_ORIGINAL, max_positions)
         original = settings.length(_ORIGINAL, 4096 if self.phi3 else original)
@@ -98,15 +111,16 @@ class Rope:
         magnitude = rope.number(
             "attention_factor", LongRopeScaling.gain(factor * original, original)
         )
-        for key in _MSCALES:
-            if not math.isclose(rope.number(key, magnitude), magnitude):
+        short, long = (rope.number(key, None if self.phimoe else magnitude) for key in _MSCALES)
+        for key, given in zip(_MSCALES, (short, long), strict=True):
+            if not self.phimoe and not math.isclose(given, magnitude):
                 rope.refuse(key, f"a magnitude other than transformers' {magnitude:g}")
         return LongRopeScaling(
             long_factors=rope.numbers("long_factor"),
             short_factors=rope.numbers("short_factor"),
             original_length=original,
-            long_magnitude=magnitude,
-            short_magnitude=magnitude,
+            long_magnitude=long if self.phimoe else magnitude,
+            short_magnitude=short if self.phimoe else magnitude,
         )
 
     def write(self, fields: Fields) -> dict[str, Any]:
@@ -120,7 +134,11 @@ class Rope:
             keys[_MAX_POSITIONS] = max_positions = _max_positions(
                 rope.scaling, length, max_positions
             )
-        scaling = _scaling_keys(rope, length, max_positions)
+        if isinstance(self.interleaved, str):
+            keys[self.interleaved] = rope.interleaved
+        scaling = _scaling_keys(rope, length, max_positions, self.phimoe)
+        if isinstance(rope.scaling, YarnScaling) and fields["attention.latent"]:
+            scaling |= _mscale_keys(rope.scaling, fields["attention"].score_scale * head_dim**0.5)
         if scaling["rope_type"] == "longrope":
             keys[_ORIGINAL] = scaling[_ORIGINAL]  # transformers 4 looks for it only here.
         if self.phi3:
@@ -154,7 +172,10 @@ def rope_notices(config: ModelConfig, family: str) -> Iterator[str]:
     for scaling in config.length_scalings:
         if not isinstance(scaling, LongRopeScaling):
             continue
-        keys = _longrope_keys(scaling, length, _max_positions(scaling, length, config.max_length))
+        positions = _max_positions(scaling, length, config.max_length)
+        keys = _longrope_keys(scaling, length, positions, family == "phimoe")
+        if family == "phimoe" and not length and scaling.long_factors != scaling.short_factors:
+            yield "transformers 5 never applies the long factors of a phimoe"
         if family == "phi3" and "attention_factor" in keys:
             yield "this phi3 needs transformers 5: transformers 4 refuses its longrope magnitude"
         if length and scaling.long_factors != scaling.short_factors:
@@ -168,7 +189,7 @@ def rope_notices(config: ModelConfig, family: str) -> Iterator[str]:
 def _dynamic_max_length(settings: Settings, original: int) -> int | None:
     """`max_length` under dynamic scaling, for which `max_position_embeddings` is no limit.
 
-    Only a sliding window sets a limit: beyond it, our full attention would differ.
+    Only a window in a family without them sets one: beyond it, transformers' cache would differ.
     """
     if settings.raw("sliding_window") is None or not settings.raw("use_sliding_window", True):
         return None
@@ -193,6 +214,15 @@ def _read_yarn(rope: Settings, factor: float, original: int) -> YarnScaling:
     )
 
 
+def _mscale_keys(yarn: YarnScaling, boost: float) -> dict[str, float]:
+    """Yarn's two magnitudes in latent attention, whose scores are `boost` times the usual."""
+    if yarn.factor <= 1:
+        return {}
+    gains = (yarn.magnitude or yarn.gain(yarn.factor)) * boost**0.5, boost**0.5
+    mscale, all_dim = (round((g - 1) / (yarn.gain(yarn.factor) - 1), 13) for g in gains)
+    return {"mscale": mscale, "mscale_all_dim": abs(all_dim)} if min(mscale, all_dim) >= 0 else {}
+
+
 def _max_positions(scaling: LengthScaling, length: int | None, limit: int | None) -> int:
     """`max_position_embeddings`: where dynamic scaling starts, or else how far the model goes."""
     original = scaling.original_length
@@ -201,7 +231,9 @@ def _max_positions(scaling: LengthScaling, length: int | None, limit: int | None
     return limit or max(length or original, round(original * max(scaling.long_factors)))
 
 
-def _scaling_keys(rope: RopeConfig, length: int | None, max_positions: int) -> dict[str, Any]:
+def _scaling_keys(
+    rope: RopeConfig, length: int | None, max_positions: int, two_magnitudes: bool
+) -> dict[str, Any]:
     """The scaling's keys. Given a `length`, they make every input use that length's table."""
     scaling = rope.scaling
     keys: dict[str, Any] = {"rope_type": scaling.kind if scaling else "default"}
@@ -224,24 +256,26 @@ def _scaling_keys(rope: RopeConfig, length: int | None, max_positions: int) -> d
             keys["attention_factor"] = scaling.magnitude or scaling.gain(scaling.factor)
             keys[_ORIGINAL] = scaling.original_length
         case LongRopeScaling():
-            keys |= _longrope_keys(scaling, length, max_positions)
+            keys |= _longrope_keys(scaling, length, max_positions, two_magnitudes)
     return keys
 
 
 def _longrope_keys(
-    scaling: LongRopeScaling, length: int | None, max_positions: int
+    scaling: LongRopeScaling, length: int | None, max_positions: int, two_magnitudes: bool
 ) -> dict[str, Any]:
     original = scaling.original_length
     short = scaling.short_factors, scaling.short_magnitude
     long = scaling.long_factors, scaling.long_magnitude
     if length:
         short = long = long if length > original else short
+    keys = {"short_factor": list(short[0]), "long_factor": list(long[0]), _ORIGINAL: original}
+    if two_magnitudes:
+        return keys | dict(zip(_MSCALES, (short[1], long[1]), strict=True))
     require(
         short[1] == long[1],
         f"longrope has the magnitudes {short[1]:g} and {long[1]:g}, where it has one for both "
         "lists (--rope-length pins one list)",
     )
-    keys = {"short_factor": list(short[0]), "long_factor": list(long[0]), _ORIGINAL: original}
     if not math.isclose(long[1], scaling.gain(max_positions, original), rel_tol=1e-12):
         keys |= dict.fromkeys(("attention_factor", *_MSCALES), long[1])
     return keys

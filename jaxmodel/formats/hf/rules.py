@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from jaxmodel.config.patterns import SYMBOL_OF
 from jaxmodel.formats.hf.family import Fields, Rule
 from jaxmodel.formats.settings import Settings, json_number
 from jaxmodel.support.errors import require
@@ -84,8 +85,8 @@ class Divisor(Key):
         return 1 / value
 
 
-class KVHeads(Key):
-    """An absent key means the family's default, and null means as many as the query heads."""
+class Nullable(Key):
+    """An absent key means the family's default, and null leaves our field unset."""
 
     def value(self, settings: Settings, key: str) -> int | None:
         return settings.optional_size(key) if key in settings else self.default
@@ -161,45 +162,75 @@ def model(*, hidden: int, vocab: int, tied: bool = False, std: float = 0.02) -> 
 
 
 def attention(
-    *, kv_heads: int | None, length: int, head_dim: int | None = None
+    *,
+    kv_heads: int | None,
+    length: int,
+    head_dim: int | None = None,
+    heads: int = 32,
+    windowed: bool = False,
 ) -> tuple[Rule, ...]:
+    """A `windowed` family also lists a `windows.Windows`."""
     return (
-        Key("num_attention_heads", 32, "attention.heads"),
-        KVHeads("num_key_value_heads", kv_heads, "attention.kv_heads"),
+        Key("num_attention_heads", heads, "attention.heads"),
+        Nullable("num_key_value_heads", kv_heads, "attention.kv_heads"),
         Key("attention_head_dim|head_dim", head_dim, "attention.head_dim"),
         Key("attention_dropout", 0.0, "attention.dropout"),
         Length("max_position_embeddings", length, "max_length"),
-        Custom(_read_window),
+        *([] if windowed else [Custom(_refuse_window)]),
     )
 
 
-ATTENTION_BIAS = Key("attention_bias", False, "attention.qkv_bias", "attention.out_bias")
-MLP_ACTIVATION = Activation("hidden_act", "silu", "mlp.activation", "moe.expert.activation")
-
-
-def attention_head_dim(fields: Fields) -> int:
-    return fields["attention.head_dim"] or fields["hidden_size"] // fields["attention.heads"]
-
-
-def _read_window(settings: Settings, fields: Fields) -> Fields:
-    """A sliding window is accepted only where it is switched off or spans every position."""
-    qwen = settings.raw("model_type", "").startswith("qwen")
-    settings.ignore("sliding_window", "use_sliding_window", "max_window_layers")
-    if qwen and not settings.flag("use_sliding_window", False):
-        return {}
-    if settings.raw("sliding_window") is None:
-        if qwen and "sliding_window" not in settings:
-            settings.refuse("use_sliding_window", "sliding-window attention")
-    elif settings.length("sliding_window") < fields["max_length"]:
-        settings.refuse("sliding_window", "a window shorter than max_position_embeddings")
+def _check_heads(fields: Fields) -> dict[str, Any]:
+    heads, hidden = fields.get("attention.heads", 1), fields["hidden_size"]
+    require(hidden % heads == 0, f"attention.heads is {heads}, where it has a divisor of {hidden}")
     return {}
 
 
-def experts(count: str, default: int, top_k: int, *, renormalize: bool | str) -> tuple[Rule, ...]:
+HEADS_DIVIDE_HIDDEN = Custom(lambda settings, fields: {}, _check_heads)
+ATTENTION_BIAS = Key("attention_bias", False, "attention.qkv_bias", "attention.out_bias")
+MLP_ACTIVATION = Activation("hidden_act", "silu", "mlp.activation", "moe.expert.activation")
+SHARED_ACTIVATION = Activation("hidden_act", "silu", *MLP_ACTIVATION.paths, "moe.shared.activation")
+
+
+def attention_head_dim(fields: Fields) -> int:
+    """The channels of a head that may rotate."""
+    if shared := fields.get("attention.latent.rope_dim"):
+        return shared
+    return fields["attention.head_dim"] or fields["hidden_size"] // fields["attention.heads"]
+
+
+def _refuse_window(settings: Settings, fields: Fields) -> Fields:
+    """In these families, transformers' cache would apply a window and its full pass would not."""
+    settings.ignore("sliding_window", "use_sliding_window", "max_window_layers")
+    is_set = settings.raw("use_sliding_window", True) and settings.raw("sliding_window") is not None
+    if is_set and settings.length("sliding_window") < fields["max_length"]:
+        settings.refuse("sliding_window", "in this family, a window")
+    return {}
+
+
+def multi_token(default: int, key: str = "num_nextn_predict_layers", *, most: int = 64) -> Rule:
+    """Blocks like the model's last one, but with attention. List it after the layers' rule."""
+
+    def read(settings: Settings, fields: Fields) -> Fields:
+        depth = settings.size(settings.spelled("num_mtp_layers", key), default, low=0, high=most)
+        pattern = "*" + SYMBOL_OF[fields["layers"][-1]]
+        return {"mtp.depth": depth, "mtp.pattern": pattern} if depth else {}
+
+    def write(fields: Fields) -> dict[str, Any]:
+        return {key: fields["mtp"].blocks if fields["mtp"] else 0}
+
+    return Custom(read, write)
+
+
+def experts(
+    count: str, default: int, top_k: int, *, renormalize: bool | str, by_default: bool = False
+) -> tuple[Rule, ...]:
     """A softmax router. `renormalize` is whether the gates sum to 1, or the key that says so."""
 
     def read(settings: Settings, fields: Fields) -> Fields:
-        switch = settings.flag(renormalize, False) if isinstance(renormalize, str) else renormalize
+        switch = (
+            settings.flag(renormalize, by_default) if isinstance(renormalize, str) else renormalize
+        )
         if switch and fields["moe.router.top_k"] > 1:
             return {"moe.router.score": "softmax"}
         return {"moe.router.score": "pre_softmax", "moe.router.normalize": switch}
@@ -222,6 +253,22 @@ class _Count(Key):
 
     def value(self, settings: Settings, key: str) -> int:
         return settings.size(key, self.default, low=0)
+
+
+def _read_groups(settings: Settings, default: tuple[int, int], best: int) -> Fields:
+    groups, kept = settings.size("n_group", default[0]), settings.size("topk_group", default[1])
+    fields = {"groups": groups, "top_groups": kept, "group_best": best}
+    return {f"moe.router.{name}": value for name, value in fields.items() if groups != kept}
+
+
+def expert_groups(*, best: int, default: tuple[int, int] = (1, 1)) -> Rule:
+    """Groups of experts, each worth its `best` scores. `default` is for the two keys."""
+
+    def write(fields: Fields) -> dict[str, Any]:
+        groups, kept = fields.get("moe.router.groups"), fields.get("moe.router.top_groups")
+        return {"n_group": groups or 1, "topk_group": kept or 1}
+
+    return Custom(lambda settings, _: _read_groups(settings, default, best), write)
 
 
 def expand(kind: str, key: str) -> Rule:
@@ -262,7 +309,7 @@ def mamba2_heads(count: str, width: str, default_width: int | None = None) -> Ru
 
 
 def _read_mixer_activation(settings: Settings, fields: Fields) -> Fields:
-    if any("mamba" in name for name in fields["layers"]):
+    if any("mamba" in name or name == "delta" for name in fields["layers"]):
         settings.only("hidden_act", "silu", "swish", what="a Mamba activation other than SiLU")
     return {}
 

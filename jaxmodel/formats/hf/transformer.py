@@ -8,14 +8,14 @@ from jaxmodel.formats.hf.family import Family, Fields, Rule, TensorNames
 from jaxmodel.formats.hf.modules import in_module
 from jaxmodel.formats.hf.rope import Rope
 from jaxmodel.formats.hf.rules import Custom, Divisor, Key
+from jaxmodel.formats.hf.windows import Windows
 from jaxmodel.formats.namemap import linear
 from jaxmodel.formats.settings import Settings
-from jaxmodel.support.errors import require
 
 _MLP = in_module("mlp", modules.mlp())
 _DENSE = TensorNames(branches={"attention": modules.SELF_ATTN, "mlp": _MLP})
-_ROUTER = linear("gate", "router")
-_FUSED_EXPERTS = in_module("mlp", _ROUTER + modules.stacked_experts())
+_MIXTRAL_EXPERTS = modules.separate_experts("block_sparse_moe", modules.ROUTER, ("w1", "w3", "w2"))
+_QWEN_WINDOWS = Windows(default=4096, switched=True, by_layer=lambda block, edge: block >= edge)
 
 
 def _dense(layers: int, width: int) -> tuple[Rule, ...]:
@@ -24,19 +24,6 @@ def _dense(layers: int, width: int) -> tuple[Rule, ...]:
         Key("intermediate_size", width, "mlp.width"),
         rules.MLP_ACTIVATION,
     )
-
-
-def _check_llama_heads(fields: Fields) -> dict[str, Any]:
-    heads, hidden = fields.get("attention.heads", 1), fields["hidden_size"]
-    require(hidden % heads == 0, f"attention.heads is {heads}, where it has a divisor of {hidden}")
-    return {}
-
-
-def _read_full_attention(settings: Settings, fields: Fields) -> Fields:
-    types = settings.raw("layer_types", [])
-    if not isinstance(types, list) or any(t not in ("full_attention", "attention") for t in types):
-        settings.refuse("layer_types", "a layer other than full_attention")
-    return {}
 
 
 LLAMA = Family(
@@ -51,7 +38,7 @@ LLAMA = Family(
         Key("mlp_bias", False, "mlp.bias"),
         Key("rms_norm_eps", 1e-6, "norm.eps"),
         rules.only("rope_interleaved", False, what="in this family, an interleaved rotation"),
-        Custom(lambda settings, fields: {}, _check_llama_heads),
+        rules.HEADS_DIVIDE_HIDDEN,
     ),
     names=_DENSE,
     no_effect=("pretraining_tp", "is_llama_config"),
@@ -63,10 +50,10 @@ QWEN2 = Family(
     rules=(
         *rules.model(hidden=4096, vocab=151936),
         *_dense(32, 22016),
-        *rules.attention(kv_heads=32, length=32768),
+        *rules.attention(kv_heads=32, length=32768, windowed=True),
         Rope(),
         Key("rms_norm_eps", 1e-6, "norm.eps"),
-        Custom(_read_full_attention),
+        _QWEN_WINDOWS,
         rules.only("use_mrope", False, what="a multimodal rotation"),
         rules.only("dual_chunk_attention_config", what="dual-chunk attention"),
     ),
@@ -78,7 +65,6 @@ _QWEN3_ATTENTION = (
     Rope(),
     rules.ATTENTION_BIAS,
     Key("rms_norm_eps", 1e-6, "norm.eps", "attention.qk_norm.eps"),
-    Custom(_read_full_attention),
 )
 
 QWEN3 = Family(
@@ -87,8 +73,9 @@ QWEN3 = Family(
     rules=(
         *rules.model(hidden=4096, vocab=151936),
         *_dense(32, 22016),
-        *rules.attention(kv_heads=32, length=32768, head_dim=128),
+        *rules.attention(kv_heads=32, length=32768, head_dim=128, windowed=True),
         *_QWEN3_ATTENTION,
+        _QWEN_WINDOWS,
     ),
     names=_DENSE,
 )
@@ -115,8 +102,9 @@ PHI3 = Family(
     rules=(
         *rules.model(hidden=3072, vocab=32064),
         *_dense(32, 8192),
-        *rules.attention(kv_heads=None, length=4096),
+        *rules.attention(kv_heads=None, length=4096, windowed=True),
         Rope(partial=1.0, phi3=True),
+        Windows(),
         Key("rms_norm_eps", 1e-5, "norm.eps"),
         Key("resid_pdrop", 0.0, "dropout"),
     ),
@@ -138,8 +126,9 @@ MIXTRAL = Family(
     rules=(
         *rules.model(hidden=4096, vocab=32000),
         rules.blocks(32, "attention", "moe"),
-        *rules.attention(kv_heads=8, length=131072),
+        *rules.attention(kv_heads=8, length=131072, windowed=True),
         Rope(theta=1e6),
+        Windows(),
         *rules.experts("num_experts|num_local_experts", 8, 2, renormalize=True),
         Key("intermediate_size", 14336, "moe.expert.width"),
         BALANCE_LOSS,
@@ -148,30 +137,22 @@ MIXTRAL = Family(
         rules.MLP_ACTIVATION,
     ),
     names=TensorNames(
-        branches={
-            "attention": modules.SELF_ATTN,
-            "moe": modules.separate_experts("block_sparse_moe", _ROUTER, ("w1", "w3", "w2")),
-        },
-        fused_experts=_FUSED_EXPERTS,
+        branches={"attention": modules.SELF_ATTN, "moe": _MIXTRAL_EXPERTS},
+        fused_experts=in_module("mlp", modules.ROUTER + modules.stacked_experts()),
     ),
 )
 
 
-def _read_qwen3_moe_layers(settings: Settings, fields: Fields) -> Fields:
-    count = rules.block_count(settings, 24)
-    dense, step = (
-        settings.indices("mlp_only_layers", count),
-        settings.size("decoder_sparse_step", 1),
-    )
-    sparse = [
-        fields["moe.experts"] and i not in dense and (i + 1) % step == 0 for i in range(count)
+def qwen_sparse_layers(settings: Settings, fields: Fields, count: int) -> list[str]:
+    """Whether each block has experts or an MLP."""
+    dense = settings.indices("mlp_only_layers", count)
+    step, experts = settings.size("decoder_sparse_step", 1), fields["moe.experts"]
+    return [
+        "moe" if experts and i not in dense and (i + 1) % step == 0 else "mlp" for i in range(count)
     ]
-    return rules.interleaved_layers(
-        ["attention"] * count, ["moe" if flag else "mlp" for flag in sparse]
-    )
 
 
-def _write_qwen3_moe_layers(fields: Fields) -> dict[str, Any]:
+def write_qwen_sparse_layers(fields: Fields) -> dict[str, Any]:
     return {
         "num_hidden_layers": len(fields["layers"][::2]),
         "mlp_only_layers": [i for i, name in enumerate(fields["layers"][1::2]) if name != "moe"],
@@ -179,28 +160,110 @@ def _write_qwen3_moe_layers(fields: Fields) -> dict[str, Any]:
     }
 
 
+def _read_qwen_moe_layers(settings: Settings, fields: Fields) -> Fields:
+    count = rules.block_count(settings, 24)
+    return rules.interleaved_layers(
+        ["attention"] * count, qwen_sparse_layers(settings, fields, count)
+    )
+
+
 QWEN3_MOE = Family(
     model_type="qwen3_moe",
     architecture="Qwen3MoeForCausalLM",
     rules=(
         *rules.model(hidden=2048, vocab=151936),
-        *rules.attention(kv_heads=4, length=32768),
+        *rules.attention(kv_heads=4, length=32768, windowed=True),
         *_QWEN3_ATTENTION,
         *rules.experts("num_local_experts|num_experts", 128, 8, renormalize="norm_topk_prob"),
-        Custom(_read_qwen3_moe_layers, _write_qwen3_moe_layers),
+        Custom(_read_qwen_moe_layers, write_qwen_sparse_layers),
+        Windows(default=4096, switched=True),
         BALANCE_LOSS,
         Key("intermediate_size", 6144, "mlp.width"),
         Key("moe_intermediate_size", 768, "moe.expert.width"),
         rules.MLP_ACTIVATION,
     ),
-    names=TensorNames(
-        branches={
-            "attention": modules.SELF_ATTN,
-            "mlp": _MLP,
-            "moe": modules.separate_experts("mlp", _ROUTER),
-        },
-        fused_experts=_FUSED_EXPERTS,
+    names=modules.block_names(),
+)
+
+
+def qwen_experts(width: int, shared: int) -> tuple[Rule, ...]:
+    """Their widths and their activation. List it after the layers' rule."""
+    return (
+        BALANCE_LOSS,
+        Key("moe_intermediate_size", width, "moe.expert.width"),
+        Key("shared_expert_intermediate_size", shared, "moe.shared.width"),
+        rules.SHARED_ACTIVATION,
+        Custom(lambda settings, fields: {"moe.shared_gate": True}),
+    )
+
+
+QWEN2_MOE = Family(
+    model_type="qwen2_moe",
+    architecture="Qwen2MoeForCausalLM",
+    rules=(
+        *rules.model(hidden=2048, vocab=151936),
+        *rules.attention(heads=16, kv_heads=16, length=32768, windowed=True),
+        Rope(),
+        Key("qkv_bias", True, "attention.qkv_bias"),
+        Key("rms_norm_eps", 1e-6, "norm.eps"),
+        *rules.experts("num_experts", 60, 4, renormalize="norm_topk_prob"),
+        Custom(_read_qwen_moe_layers, write_qwen_sparse_layers),
+        Windows(default=4096, switched=True, by_layer=lambda i, edge: i % 2 == 0 and i < edge),
+        Key("intermediate_size", 5632, "mlp.width"),
+        *qwen_experts(1408, 5632),
     ),
+    names=modules.block_names(modules.QWEN_ROUTER_AND_SHARED),
+)
+
+_MISTRAL_RULES = (
+    *rules.model(hidden=4096, vocab=32000),
+    *_dense(32, 14336),
+    *rules.attention(kv_heads=8, length=131072, windowed=True),
+    Rope(),
+    Key("rms_norm_eps", 1e-6, "norm.eps"),
+)
+
+MISTRAL = Family(
+    model_type="mistral",
+    architecture="MistralForCausalLM",
+    # With `layer_types`, transformers takes it for a ministral.
+    rules=(*_MISTRAL_RULES, Windows(default=4096, reads_types=True)),
+    names=_DENSE,
+)
+
+MINISTRAL = Family(
+    model_type="ministral",
+    architecture="MinistralForCausalLM",
+    rules=(*_MISTRAL_RULES, Windows(default=4096, by_layer=lambda block, edge: True)),
+    names=_DENSE,
+)
+
+PHIMOE = Family(
+    model_type="phimoe",
+    architecture="PhimoeForCausalLM",
+    rules=(
+        *rules.model(hidden=4096, vocab=32064),
+        rules.blocks(32, "attention", "moe"),
+        *rules.attention(kv_heads=8, length=131072, windowed=True),
+        Rope(theta=1e6, phimoe=True),
+        Windows(),
+        rules.ATTENTION_BIAS,
+        Key("lm_head_bias", False, "head_bias"),
+        Key("num_local_experts", 16, "moe.experts"),
+        rules.only("num_experts_per_tok", 2, what="in this family, another number than 2"),
+        Key("intermediate_size", 6400, "moe.expert.width"),
+        BALANCE_LOSS,
+        Key("router_jitter_noise", 0.01, "moe.router.sparsemixer_eps"),
+        Key("input_jitter_noise", 0.0, "moe.router.jitter"),
+        Key("rms_norm_eps", 1e-5, "norm.eps"),
+        rules.MLP_ACTIVATION,
+    ),
+    names=TensorNames(
+        branches={"attention": modules.SELF_ATTN, "moe": _MIXTRAL_EXPERTS},
+        fused_experts=in_module("mlp", linear("router", "router") + modules.stacked_experts()),
+    ),
+    fixed={"norm.type": "layer", "moe.router.score": "sparsemixer", "moe.router.top_k": 2},
+    no_effect=("hidden_dropout", "expert_dropout"),
 )
 
 
@@ -209,7 +272,7 @@ def _write_granite_scale(fields: Fields) -> dict[str, Any]:
     return {"attention_multiplier": attention.score_scale} if attention else {}
 
 
-GRANITE_RULES = (
+_GRANITE_RULES = (
     *rules.model(hidden=4096, vocab=32000),
     *rules.attention(kv_heads=None, length=2048),
     rules.ATTENTION_BIAS,
@@ -217,8 +280,6 @@ GRANITE_RULES = (
         lambda settings, _: {"attention.scale": settings.number("attention_multiplier", 1.0)},
         _write_granite_scale,
     ),
-    *rules.experts("num_local_experts", 8, 2, renormalize=True),
-    Key("intermediate_size", 11008, "moe.expert.width"),
     Key("embedding_multiplier", 1.0, "embedding_scale"),
     Divisor("logits_scaling", 1.0, "logit_scale"),
     Key(
@@ -229,11 +290,30 @@ GRANITE_RULES = (
     rules.MLP_ACTIVATION,
 )
 
+GRANITE_MOE_RULES = (
+    *_GRANITE_RULES,
+    *rules.experts("num_local_experts", 8, 2, renormalize=True),
+    Key("intermediate_size", 11008, "moe.expert.width"),
+)
+
+GRANITE = Family(
+    model_type="granite",
+    architecture="GraniteForCausalLM",
+    rules=(
+        *_GRANITE_RULES,
+        *_dense(32, 11008),
+        Rope(),
+        Key("mlp_bias", False, "mlp.bias"),
+        Key("rms_norm_eps", 1e-6, "norm.eps"),
+    ),
+    names=_DENSE,
+)
+
 GRANITEMOE = Family(
     model_type="granitemoe",
     architecture="GraniteMoeForCausalLM",
     rules=(
-        *GRANITE_RULES,
+        *GRANITE_MOE_RULES,
         rules.blocks(32, "attention", "moe"),
         BALANCE_LOSS,
         Rope(),
@@ -245,4 +325,5 @@ GRANITEMOE = Family(
     ),
 )
 
-FAMILIES = (LLAMA, QWEN2, QWEN3, GLM, PHI3, MIXTRAL, QWEN3_MOE, GRANITEMOE)
+FAMILIES: tuple[Family, ...] = (LLAMA, QWEN2, QWEN3, GLM, PHI3, MIXTRAL, QWEN3_MOE, GRANITEMOE)
+FAMILIES += (MISTRAL, MINISTRAL, GRANITE, QWEN2_MOE, PHIMOE)

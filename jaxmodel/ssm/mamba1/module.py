@@ -27,6 +27,8 @@ def mamba1(
     dt, B, C = linears(weights, ("dt_down", "B_proj", "C_proj"), x, context).values()
     if config.inner_norm_eps:
         inner = NormConfig(eps=config.inner_norm_eps)
+        if not config.inner_norm_scales:
+            weights = {f"{name}_norm_scale": jnp.ones(1) for name in ("dt", "B", "C")} | {**weights}
         dt, B, C = (
             norm(weights, name, part, inner, context)
             for name, part in (("dt_norm", dt), ("B_norm", B), ("C_norm", C))

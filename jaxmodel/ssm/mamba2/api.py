@@ -23,13 +23,10 @@ from jaxmodel.ssm.arguments import (
     step_sizes,
 )
 from jaxmodel.ssm.carry import states_around_shard
+from jaxmodel.ssm.decays import LEAST_LOG_DECAY
 from jaxmodel.ssm.mamba2 import reference, xla
 from jaxmodel.ssm.mamba2.reference import Tokens
 from jaxmodel.support.errors import InputError
-
-# A decay of exp(-40) forgets the state to float32's precision, and well beyond. Stopping there
-# keeps a chunk's running sum small, so that its differences stay accurate after a huge step.
-_LEAST_LOG_DECAY = -40.0
 
 
 def ssd(
@@ -130,7 +127,7 @@ def scan_steps(
     shards = shard_count(mesh, head_axes)
     copies = math.lcm(B.shape[2], shards) // B.shape[2]
     B, C = (jnp.repeat(part.astype(x.dtype), copies, axis=2) for part in (B, C))
-    log_decay = jnp.maximum(step * A.astype(jnp.float32), _LEAST_LOG_DECAY)
+    log_decay = jnp.maximum(step * A.astype(jnp.float32), LEAST_LOG_DECAY)
     tokens = Tokens(x, step, log_decay, B, C, document_starts(segment_ids))
     D = jnp.zeros(heads) if D is None else D
     D = jnp.broadcast_to(D.astype(jnp.float32).reshape(heads, -1), (heads, width))

@@ -7,62 +7,29 @@ The layouts keep `p` last throughout, so that no large array has its last axis t
 """
 
 import functools
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmodel.ops.dots import dot, inner
-from jaxmodel.ops.sums import cumsum, sum_over
+from jaxmodel.ops.sums import sum_over
 from jaxmodel.ssm.carry import Span
+from jaxmodel.ssm.decays import Decays, log_decay_gradient
 from jaxmodel.ssm.mamba2.reference import Output, Tokens
 
 State = Float[Array, "b g n r p"]
 Skip = Float[Array, "b 1 h p"]
 
 
-class Decays(NamedTuple):
-    """The decays inside a chunk. They are zero from one document into another."""
-
-    total: Float[Array, "b h t"]  # The running sum of the log decay.
-    documents: Array | None  # The number of document starts up to each token.
-    from_start: Float[Array, "b t h"]  # From the state before the chunk to each token.
-    to_end: Float[Array, "b t h"]  # From each token to the state after the chunk.
-
-    @classmethod
-    def of(cls, platform: str, chunk: Tokens) -> "Decays":
-        total = cumsum(chunk.log_decay.mT, -1, platform)
-        from_start, to_end = jnp.exp(total).mT, jnp.exp(total[..., -1:] - total).mT
-        if chunk.resets is None:
-            return cls(total, None, from_start, to_end)
-        documents = cumsum(chunk.resets.astype(jnp.float32), -1, platform)
-        first, last = documents == 0, documents == documents[:, -1:]
-        return cls(total, documents, from_start * first[..., None], to_end * last[..., None])
-
-    def pairs(self, groups: int, *, writer_first: bool) -> Float[Array, "b g r _ _"]:
-        """The decay from each writer to each reader, as (t, s) or (s, t)."""
-
-        def gaps(x: Array) -> Array:
-            rows, columns = x[..., :, None], x[..., None, :]
-            return columns - rows if writer_first else rows - columns
-
-        causal = gaps(jnp.arange(self.total.shape[-1])) >= 0
-        if self.documents is not None:
-            causal = causal & (gaps(self.documents) == 0)[:, None, None]
-        total = self.total.reshape(len(self.total), groups, -1, self.total.shape[-1])
-        # Masked before `exp`, which would overflow where the writer comes after the reader.
-        return jnp.exp(jnp.where(causal, gaps(total), -jnp.inf))
-
-
 def span(platform: str, chunk: Tokens) -> Span:
     """What a chunk does to the state."""
-    decays = Decays.of(platform, chunk)
+    decays = Decays.of(platform, chunk.log_decay, chunk.resets)
     return _span(decays, chunk.B, _weighted(chunk.x, decays.to_end * chunk.step))
 
 
 def outputs(platform: str, chunk: Tokens, D: Skip, state: State) -> Output:
     """A chunk's output, given the state before it."""
-    decays, x = Decays.of(platform, chunk), chunk.x
+    decays, x = Decays.of(platform, chunk.log_decay, chunk.resets), chunk.x
     B, C = _by_group(chunk.B, chunk), _by_group(chunk.C, chunk)
     mix = inner(C, B)[:, :, None] * decays.pairs(B.shape[1], writer_first=False)
     within = _from_heads(dot(mix.astype(x.dtype), _by_head(_weighted(x, chunk.step), chunk)))
@@ -71,7 +38,7 @@ def outputs(platform: str, chunk: Tokens, D: Skip, state: State) -> Output:
 
 def backward_span(platform: str, chunk: Tokens, dy: Output) -> Span:
     """What a chunk does to the state's gradient, which travels from its end to its start."""
-    decays = Decays.of(platform, chunk)
+    decays = Decays.of(platform, chunk.log_decay, chunk.resets)
     return _span(decays, chunk.C, _weighted(dy, decays.from_start))
 
 
@@ -80,7 +47,7 @@ def gradients(
 ) -> tuple[Tokens, Skip]:
     """The gradients of a chunk and of D, given the state before it and `dstate` after it."""
     total = functools.partial(sum_over, platform=platform)
-    decays, x, step = Decays.of(platform, chunk), chunk.x, chunk.step
+    decays, x, step = Decays.of(platform, chunk.log_decay, chunk.resets), chunk.x, chunk.step
     B, C = _by_group(chunk.B, chunk), _by_group(chunk.C, chunk)
     pairs, scores = decays.pairs(B.shape[1], writer_first=True), inner(B, C)[:, :, None]
 
@@ -100,18 +67,11 @@ def gradients(
     dstep = total(dwrite * x, -1)
     through = total(_flat(state * dstate), -2).reshape(len(x), 1, *x.shape[2:]).sum(-1)
     to_state = total(via_state * x, -1) * decays.to_end * step
-    # A token's decay scales every path that passes it. Paths start in the initial state or at
-    # a token, and end at a token or in the final state. Both sums over `paths` use the same
-    # float32 numbers, so those that start and end after a token cancel, even in bfloat16.
-    # Taking `ending` from the output would spare a matmul, but `D * x` drowns it there.
+    # Taking these paths from the output would spare a matmul, but `D * x` drowns it there.
     paths = (dmix * scores).reshape(len(x), -1, *dmix.shape[-2:])
     from_state = total(_read(C, state) * dy, -1) * decays.from_start
-    ending = (total(paths, -2) - total(paths, -1)).mT + from_state
-    dlog_decay = (
-        cumsum(ending, -2, platform, reverse=True)
-        + cumsum(to_state, -2, platform, exclusive=True)
-        + through * decays.from_start[:, -1:]
-    )
+    through = through * decays.from_start[:, -1:]
+    dlog_decay = log_decay_gradient(platform, paths, from_state, to_state, through)
     dD = total((dy.astype(jnp.float32) * x).reshape(*x.shape[:2], -1), -2)
     dx, dB, dC = (d.astype(x.dtype) for d in (dx, dB.swapaxes(1, 2), dC.swapaxes(1, 2)))
     return Tokens(dx, dstep, dlog_decay, dB, dC, None), dD.reshape(D.shape)

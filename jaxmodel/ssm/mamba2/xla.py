@@ -1,7 +1,6 @@
 """The Mamba2 scan in chunks. Its gradient keeps only the state at the start of each."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,10 +14,7 @@ from jaxmodel.ssm.carry import Span
 from jaxmodel.ssm.mamba2 import chunks
 from jaxmodel.ssm.mamba2.chunks import State
 from jaxmodel.ssm.mamba2.reference import HeadState, Output, Skip, Tokens
-from jaxmodel.ssm.sweeps import Grid, advance, loop
-
-_BLOCK = 4
-"""How many chunks "associative" takes at once. All at once would need memory for each."""
+from jaxmodel.ssm.sweeps import BLOCK, Grid, advance, loop, tiles
 
 
 class _Sweep(NamedTuple):
@@ -40,30 +36,20 @@ def scan(
 ) -> tuple[Output, HeadState]:
     """The output and the last state, in chunks of `size` tokens."""
     batch, length, groups, _ = tokens.B.shape
-    block = min(length // size, _BLOCK) if name == "associative" else 1
-    tile, lanes = tuning(platform).mamba2_tile, tuning(platform).mamba2_lanes
+    block = min(length // size, BLOCK) if name == "associative" else 1
+    tile, lanes = tuning(platform).mamba2_tile, tuning(platform).lanes
     if block > 1:  # It takes fewer rows or heads, and so needs little more memory than one chunk.
-        shrink = block if length < 2 * _BLOCK * size else max(block // 2, 1)
+        shrink = block if length < 2 * BLOCK * size else max(block // 2, 1)
         tile, lanes = min(tile * lanes, state.size) / shrink, 1
     elif state.size <= tile * lanes:  # Splitting what fits is no faster, and compiles for longer.
         tile = state.size
-    grid = Grid(length, size * block, *_tiles(state.shape, groups, tile), lanes)
+    grid = Grid(length, size * block, *tiles(state.shape, groups, tile), lanes)
     state = state.reshape(batch, max(groups, grid.columns), -1, *state.shape[2:])
     # With a D for each chunk, its gradient is a result like the others.
     D = jnp.broadcast_to(D, (batch, grid.steps * block, *D.shape))
     state, y = _scan(_Sweep(platform, grid, block), tokens, D, jnp.moveaxis(state, -1, 2))
     state = jnp.moveaxis(state, 2, -1)
     return y, state.reshape(batch, -1, *state.shape[3:])
-
-
-def _tiles(shape: tuple[int, ...], groups: int, limit: float) -> tuple[int, int]:
-    """The fewest parts of the rows, and then of the heads, with states of `limit` entries."""
-    batch, heads = shape[:2]
-    splits = [(n, 1) for n in range(1, batch + 1) if batch % n == 0]
-    splits += [
-        (batch, n) for n in range(2, heads + 1) if heads % n == 0 and 0 in (n % groups, groups % n)
-    ]
-    return next((s for s in splits if math.prod(shape) <= limit * math.prod(s)), splits[-1])
 
 
 @jax.checkpoint

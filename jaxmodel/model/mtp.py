@@ -1,0 +1,55 @@
+"""One block of multi-token prediction."""
+
+from typing import Any
+
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxmodel.config import ModelConfig
+from jaxmodel.config.weights import mtp_input_specs
+from jaxmodel.layers.context import Context
+from jaxmodel.layers.linear import linear
+from jaxmodel.layers.module import Module
+from jaxmodel.layers.norm import norm
+from jaxmodel.layers.parameters import ArraySpec, Initializer
+from jaxmodel.model.stack import Stack
+
+Hidden = Float[Array, "batch seq hidden"]
+
+
+class MTPBlock(Module):
+    """`stack(norm(embedded) @ embedding_proj + norm(hidden) @ hidden_proj)`; see `Model.draft`."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        index: int,
+        mesh: Mesh | None,
+        dtype: DTypeLike,
+        initializer: Initializer,
+    ) -> None:
+        super().__init__(config, mesh=mesh, dtype=dtype)
+        self._norm, prefix = config.norm, f"mtp.{index}."
+        self.stack = Stack(config, mesh=mesh, dtype=dtype, initializer=initializer, prefix=prefix)
+        weights = mtp_input_specs(config).items()
+        specs = {k: ArraySpec.on_mesh([prefix + k], w, self.mesh) for k, w in weights}
+        self.add_arrays(specs, initializer)
+
+    def cache_specs(self, max_length: int) -> Any:
+        return self.stack.cache_specs(max_length)
+
+    def join(self, embedded: Hidden, hidden: Hidden, context: Context) -> Hidden:
+        """The input of its stack."""
+        weights, context = self.arrays(), self.with_weight_specs(context)
+        first, second = (
+            linear(
+                weights,
+                f"{name}_proj",
+                norm(weights, f"{name}_norm", x, self._norm, context),
+                context,
+            )
+            for name, x in (("embedding", embedded), ("hidden", hidden.astype(self.dtype)))
+        )
+        return first + second

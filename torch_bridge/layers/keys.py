@@ -1,0 +1,101 @@
+"""The keys that a call attends to: its own and the cache's, within a sliding window or not."""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from torch_bridge.cache import State
+from torch_bridge.layers.call import Call
+
+_BLOCK = 256
+"""With a window, this many queries at a time attend to the keys that any of them sees."""
+
+Stored = Float[Tensor, "batch slots heads width"]
+
+
+class Block(NamedTuple):
+    """Some queries, and the first `length` of the `keys` that they attend to.
+
+    Attributes:
+        visible: True where a query sees one of those. None means plainly causal.
+    """
+
+    queries: slice
+    keys: slice
+    length: int
+    visible: Bool[Tensor, "batch queries length"] | None
+
+
+def keys_seen(
+    new: State, state: State | None, call: Call, window: int | None
+) -> tuple[State, list[Block]]:
+    """The tensors to attend to, by name, and the blocks to do it in. `new` enters the state."""
+    every = slice(None)
+    if not window or window >= (call.cache.max_length if call.cache else call.seq):
+        # Without a cache, padding comes after the real tokens, where causality hides it.
+        seen = {name: _append(state[name], x, call) for name, x in new.items()} if state else new
+        return seen, [Block(every, every, call.kv_length, call.visible)]
+    if not state:
+        return new, _window_blocks(call, window, 0)
+    past = min(call.longest_past, window)
+    if call.seq == 1:  # It replaces the one key that it no longer sees, so the ring is read as is.
+        _write_ring(state, new, call, window)
+        length, visible = min(past + 1, window), None
+        if call.offset is None or call.starts is not None:
+            ages = (call.indices - torch.arange(length, device=call.device)) % window
+            visible = (call.indices - ages >= _starts(call)).expand(call.batch, -1).unsqueeze(1)
+        return state, [Block(every, every, length, visible)]
+    slots = (call.indices[:, :1] + torch.arange(-past, 0, device=call.device)) % window
+    seen = {
+        name: torch.cat([state[name].gather(1, _spread(slots, x)), x], 1) for name, x in new.items()
+    }
+    _write_ring(state, new, call, window)
+    return seen, _window_blocks(call, window, past)
+
+
+def _window_blocks(call: Call, window: int, past: int) -> list[Block]:
+    """The keys are `past` earlier ones in their order, and then the call's own."""
+    key = "window", window, past
+    if key not in call.shared:
+        blocks = call.shared[key] = []
+        for first in range(0, call.seq, _BLOCK):
+            queries = slice(first, min(first + _BLOCK, call.seq))
+            low, high = max(past + first - window + 1, 0), past + queries.stop
+            own = call.indices[:, queries, None]
+            keys = call.indices[:, :1, None] + torch.arange(
+                low - past, queries.stop, device=call.device
+            )
+            visible = (keys <= own) & (keys > own - window)
+            visible = visible & (keys >= _starts(call).expand(-1, call.seq)[:, queries, None])
+            blocks.append(
+                Block(queries, slice(low, high), high - low, visible.expand(call.batch, -1, -1))
+            )
+    return call.shared[key]
+
+
+def _starts(call: Call) -> Int[Tensor, "#batch #seq"]:
+    return call.indices.new_zeros(1, 1) if call.starts is None else call.starts
+
+
+def _write_ring(state: State, new: State, call: Call, window: int) -> None:
+    """Token i goes to slot `i % window`. Padding, and what would be overwritten, go to a spare."""
+    slots = call.indices % window
+    if call.lengths is not None or call.seq > window:
+        count = call.seq if call.lengths is None else call.lengths[:, None]
+        steps = torch.arange(call.seq, device=call.device)
+        slots = torch.where((steps < count) & (steps >= count - window), slots, window)
+    for name, x in new.items():
+        state[name].scatter_(1, _spread(slots, x), x)
+
+
+def _append(cache: Stored, new: Stored, call: Call) -> Stored:
+    if call.offset is not None:
+        cache.narrow(1, call.offset, call.seq).copy_(new)
+        return cache
+    return cache.scatter_(1, _spread(call.slots, new), new)
+
+
+def _spread(slots: Int[Tensor, "#batch count"], like: Stored) -> Tensor:
+    return slots[..., None, None].expand(len(like), -1, *like.shape[2:])
