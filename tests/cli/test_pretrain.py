@@ -42,6 +42,11 @@ SCALED_DOWN = {
         "tp=2,ep=2",
     ),
 }
+LATENT = """--num-layers 2 --first-k-dense-replace 1 --q-lora-rank 10 --kv-lora-rank 12
+    --qk-head-dim 6 --qk-pos-emb-head-dim 4 --v-head-dim 8
+    --rope-scaling-original-max-position-embeddings 8 --num-experts 8 --moe-router-topk 2
+    --moe-ffn-hidden-size 8 --moe-router-num-groups 2 --moe-router-group-topk 1 --lr-warmup-iters 0
+    --eval-iters 0"""
 TINY = """--num-layers 1 --hidden-size 8 --ffn-hidden-size 8 --num-attention-heads 2 --swiglu
     --normalization RMSNorm --disable-bias-linear --position-embedding-type rope --hidden-dropout 0
     --attention-dropout 0 --padded-vocab-size 32 --max-position-embeddings 8 --seq-length 8
@@ -79,7 +84,12 @@ def metrics(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters"), [("longrope", 3_821_079_552), ("moe_tp_extend_ep", 30_532_122_624)]
+    ("name", "parameters"),
+    [
+        ("longrope", 3_821_079_552),
+        ("moe_tp_extend_ep", 30_532_122_624),
+        ("mla_mtp", 671_026_404_352),
+    ],
 )
 def test_a_dry_run_counts_the_published_models_parameters(tmp_path, name, parameters):
     check = "import sys; assert not {'jax', 'torch', 'tokenizers'} & set(sys.modules)"
@@ -103,6 +113,21 @@ def test_the_example_scripts_train(tmp_path, corpus, name):
     assert lines[0]["loss"] == pytest.approx(math.log(32), abs=0.1)
     assert lines[-1]["loss"] < 1.5
     assert RunFolder(tmp_path / "run").read_record().config.mesh == MeshConfig.parse(mesh)
+
+
+def test_latent_attention_with_mtp_has_one_devices_losses_on_a_mesh(tmp_path, corpus):
+    losses = {}
+    for size in (1, 2):
+        run = tmp_path / f"run{size}"
+        words = script_words("mla_mtp", tmp_path, DATA_PATH=str(corpus), SAVE_DIR=str(run))
+        words.remove("--bf16")
+        layout = f"--tensor-model-parallel-size {size} --expert-model-parallel-size {size}"
+        assert main([*words, *f"{SMALL} {LATENT} {layout}".split()]) == 0
+        losses[size] = [line["loss"] for line in metrics(run)]
+    config = RunFolder(run).read_record().config
+    assert (config.mesh, config.model.mtp.depth) == (MeshConfig.parse("tp=2,ep=2"), 1)
+    assert losses[1][-1] < losses[1][0] / 2
+    np.testing.assert_allclose(losses[2], losses[1], rtol=1e-4)
 
 
 def pretrain(corpus, flags):

@@ -10,25 +10,26 @@ from typing import Any, get_args
 
 import numpy as np
 
-from jaxmodel.config import MoEConfig
+from jaxmodel.config import AttentionConfig, ModelConfig, MoEConfig
 from jaxmodel.formats import pickles
 from jaxmodel.formats.assets import read_assets
-from jaxmodel.formats.megatron import names, rank_files, saved_args, torch_dist
+from jaxmodel.formats.megatron import names, rank_files, rewrites, saved_args, torch_dist
 from jaxmodel.formats.megatron.experts import Form, Placement
 from jaxmodel.formats.megatron.flags import Flags
-from jaxmodel.formats.megatron.model import (
-    MAMBA_SPECS,
-    Trainer,
-    is_gpt_stack,
-    mamba_trainer,
-    read_model,
+from jaxmodel.formats.megatron.keys import (
+    EMBEDDING,
+    HEAD,
+    mtp_blocks,
 )
+from jaxmodel.formats.megatron.model import branches_of, read_model
 from jaxmodel.formats.megatron.rank_files import RankFiles
+from jaxmodel.formats.megatron.stacks import MAMBA_SPECS, Trainer, is_gpt_stack, mamba_trainer
 from jaxmodel.formats.megatron.torch_dist import METADATA, DistributedFiles
 from jaxmodel.formats.megatron.vocabulary import resized
 from jaxmodel.formats.megatron.writer import PADDING_ROWS, TRACKER, Layout, write_ranks
 from jaxmodel.formats.namemap import without_tied_head
 from jaxmodel.formats.stored import StoredModel
+from jaxmodel.formats.tensors import Tensors
 from jaxmodel.support.errors import InputError, notice, require, suggestion
 from jaxmodel.support.files import PathLike, local_path, read_text
 
@@ -129,22 +130,31 @@ def read(
         # MindSpeed's fused norm depends on the tp of the checkpoint, not on a new one.
         if files.tp:
             argv += ["--tensor-model-parallel-size", str(files.tp)]
-        flags = Flags(argv + _spec_flags(Flags(argv), files.keys, trainer))
+        argv += _spec_flags(Flags(argv), files.keys, trainer)
+        flags = Flags(argv + _mtp_flags(Flags(argv), files.keys))
         # How the files were laid out should not tie the model to a placement on a mesh.
         config = read_model(flags, vocab_size=rows).with_branches(MoEConfig, placement="auto")
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
 
+    mindspeed = names.has_mindspeeds_modules(files.keys)
+    config = _with_stored_mtp(config, files.keys, after_norm=flags.mtp_after_norm or not mindspeed)
+
     def placement() -> Placement:
         return _placement(folder, expert_placement, given, arguments)
 
     tensors, tp, expert_shards = files.tensors(config, placement)
-    paired = is_gpt_stack(flags)
+    if config.tied_head and config.mtp and described:
+        # Beside multi-token prediction's copy of the embedding, upstream never reads this one.
+        tensors = tensors.renamed(lambda key: None if key == HEAD else key)
     if config.tied_head:  # The last pipeline stage keeps a copy of the embedding.
         fix = "add --untie-embeddings-and-output-weights to --megatron-flags"
-        tensors = without_tied_head(tensors, names.EMBEDDING, names.HEAD, fix)
+        tensors = without_tied_head(tensors, EMBEDDING, HEAD, fix)
+    tensors = _as_mapped(tensors, config)
     tensors = dataclasses.replace(tensors, read=functools.lru_cache(_CACHED_TENSORS)(tensors.read))
-    name_map = names.name_map(config, paired=paired, tp=tp, expert_shards=expert_shards)
+    name_map = names.name_map(
+        config, names.Naming(is_gpt_stack(flags), mindspeed, tp, expert_shards)
+    )
     stored = StoredModel(config, name_map.reader(tensors), read_assets(folder))
     padding = arguments.get(PADDING_ROWS, 0)
     padded = isinstance(padding, int) and 0 < padding < rows
@@ -162,6 +172,7 @@ def write(
     expert_form: Form | None = None,
     tp_extend_ep: bool = False,
     for_trainer: Trainer | None = None,
+    mla_mm_split: bool = False,
 ) -> None:
     """Write the `torch` format for these tensor, pipeline and expert sizes.
 
@@ -169,6 +180,7 @@ def write(
         expert_form: "sequential", or with `tp_extend_ep` "grouped", by default.
         for_trainer: Whose key names to use. By default it is Megatron, unless the model or the
             layout needs MindSpeed.
+        mla_mm_split: Split the up projections of latent attention, as that flag of MindSpeed does.
     """
     layout = Layout(
         tp=tp,
@@ -178,6 +190,7 @@ def write(
         expert_form=expert_form,
         tp_extend_ep=tp_extend_ep,
         for_trainer=for_trainer,
+        mla_mm_split=mla_mm_split,
     )
     write_ranks(stored, folder, layout)
 
@@ -220,6 +233,31 @@ def _spec_flags(flags: Flags, keys: Sequence[str], trainer: Trainer | None) -> l
     if stated:
         notice(f"--trainer {trainer} overrides the --spec, which is {stated}'s")
     return ["--spec", *MAMBA_SPECS[trainer]]
+
+
+def _mtp_flags(flags: Flags, keys: Sequence[str]) -> list[str]:
+    """The flag to add for blocks of multi-token prediction that the flags leave out."""
+    blocks = mtp_blocks(keys)
+    unnamed = blocks and is_gpt_stack(flags) and not flags.mtp_num_layers
+    return ["--mtp-num-layers", str(blocks)] if unnamed else []
+
+
+def _with_stored_mtp(config: ModelConfig, keys: Sequence[str], *, after_norm: bool) -> ModelConfig:
+    """The keys show whether there are such blocks, and whose they are, better than any flag."""
+    if not config.mtp:
+        return config
+    if any(key.startswith("mtp.") for key in keys):
+        return config.replace(mtp=config.mtp.replace(after_norm=after_norm))
+    notice("the checkpoint holds no weights of multi-token prediction, so it opens without them")
+    return config.replace(mtp=None)
+
+
+def _as_mapped(tensors: Tensors, config: ModelConfig) -> Tensors:
+    """The tensors in the one form that the name map describes."""
+    for attention in branches_of(config, AttentionConfig)[:1]:
+        if attention.latent:
+            tensors = rewrites.joined_up_projections(tensors, attention)
+    return rewrites.shifted_delta_norms(rewrites.without_unused_qkv(tensors), config, +1)
 
 
 def _placement(

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from jaxmodel.config import MoEConfig
-from jaxmodel.formats.megatron.names import EXPERT, expert_key
+from jaxmodel.formats.megatron.keys import EXPERT, expert_key
 from jaxmodel.support.errors import require
 
 Form = Literal["sequential", "grouped", "te_grouped"]

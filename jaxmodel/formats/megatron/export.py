@@ -1,35 +1,41 @@
 """Converting a `ModelConfig` to Megatron's flags, or refusing it."""
 
-import re
-from typing import Any
+import math
 
 from jaxmodel.config import (
     AttentionConfig,
-    DynamicScaling,
-    LinearScaling,
-    Llama3Scaling,
-    LongRopeScaling,
+    DeltaConfig,
     Mamba2Config,
     MLPConfig,
     ModelConfig,
     MoEConfig,
-    RopeConfig,
-    RouterConfig,
-    YarnScaling,
 )
-from jaxmodel.config.branches import BranchConfig
 from jaxmodel.config.compare import differences
-from jaxmodel.config.patterns import SYMBOL_OF
+from jaxmodel.formats.megatron.export_attention import FlagValues, attention_flags
+from jaxmodel.formats.megatron.export_mixers import delta_flags, mamba2_flags
+from jaxmodel.formats.megatron.export_mlps import mlp_flags, moe_flags
+from jaxmodel.formats.megatron.export_stack import stack_flags
 from jaxmodel.formats.megatron.flags import FLAGS
-from jaxmodel.formats.megatron.model import DT_LIMITS, MAMBA_SPECS, Trainer, model_config
+from jaxmodel.formats.megatron.mixers import DT_LIMITS
+from jaxmodel.formats.megatron.model import branches_of, model_config
 from jaxmodel.formats.megatron.saved_args import as_argv
+from jaxmodel.formats.megatron.stacks import Trainer
 from jaxmodel.support.errors import InputError, notice, require
 
-FlagValues = dict[str, Any]
-
+_KINDS = {kind.kind for kind in (Mamba2Config, DeltaConfig, AttentionConfig, MLPConfig, MoEConfig)}
 # Flags that MindSpeed has and Megatron lacks.
 _MINDSPEED_ONLY = """rope_scaling_type dynamic_factor shared_expert_gate norm_topk_prob mamba_d_ssm
-    mamba_d_conv""".split()  # noqa: SIM905
+    mamba_d_conv add_dense_bias add_output_layer_bias enable_mla_scale_q_lora
+    enable_mla_scale_kv_lora""".split()  # noqa: SIM905
+_MINDSPEED_ROUTERS = ("softmax_topk", "group_limited_greedy", "sparsemixer_topk")
+_ROUTER_LOSSES = {
+    "balance_weight": "balance loss",
+    "group_weight": "loss on the groups' load",
+    "traffic_weight": "loss on the groups' traffic",
+}
+# Flags that Megatron has gained since the release that MindSpeed builds on.
+_LATER = """experimental_attention_variant attention_output_gate softmax_scale window_size
+    moe_latent_size mtp_use_repeated_layer mtp_detach_heads""".split()  # noqa: SIM905
 
 
 def to_flags(config: ModelConfig, trainer: Trainer | None = None) -> tuple[FlagValues, Trainer]:
@@ -38,53 +44,61 @@ def to_flags(config: ModelConfig, trainer: Trainer | None = None) -> tuple[FlagV
     The flags are parsed again and compared with the config, so any setting that they cannot
     express is an error that names it.
     """
-    known = {kind.kind for kind in _BRANCHES}
-    symbols = {kind: SYMBOL_OF[kind] for kind in known}
-    for index, layer in enumerate(config.stack):
+    for name, layer in config.named_layers().items():
         require(
-            layer.name in symbols,
-            f"Megatron has no layer like layers.{index} ({layer.name}); choose another format",
+            layer.name in _KINDS,
+            f"Megatron has no layer like {name} ({layer.name}); choose another format",
         )
-    pattern = "".join(symbols[layer.name] for layer in config.stack)
-    values = _model_flags(config)
-    for kind, values_of in _BRANCHES.items():
-        for branch in list(config.branches(kind))[:1]:
-            values |= values_of(branch, config)
-    paired = bool(re.fullmatch(r"(\*[-E])+", pattern))
-    multipliers = _multipliers(config, paired=paired)
-    if trainer == "megatron":
-        values["moe_shared_expert_gate"] = values.pop("shared_expert_gate", False)
-    extras = [FLAGS[key].name for key in _MINDSPEED_ONLY if values.get(key)]
-    if trainer is None:
-        mixer = next(config.branches(Mamba2Config), None)
-        needed = mixer.dt_limit == DT_LIMITS["mindspeed"] if mixer else extras or multipliers
-        trainer = "mindspeed" if needed else "megatron"
-    if trainer == "mindspeed":
-        values |= multipliers
-    if paired:
-        sparse = [int(symbol == "E") for symbol in pattern[1::2]]
-        values |= {
-            "num_layers": len(sparse),
-            "moe_layer_freq": sparse if len(set(sparse)) > 1 else 1,
-        }
-    else:
-        spec = MAMBA_SPECS[trainer]
-        values |= {"spec": spec, "num_layers": len(pattern), "hybrid_override_pattern": pattern}
-    if trainer == "megatron":
-        for mixer in list(config.branches(Mamba2Config))[:1]:
-            heads = (
-                None if mixer.d_inner == 2 * config.hidden_size else mixer.d_inner // mixer.head_dim
-            )
-            values |= {"mamba_expand": None, "mamba_chunk_size": None, "mamba_num_heads": heads}
-    _require_same(config, values, trainer)
-    if trainer == "megatron" and extras:
-        notice(f"Megatron lacks MindSpeed's {', '.join(extras)}, so it cannot run this as it is")
-    if trainer == "mindspeed" and "E" in values.get("hybrid_override_pattern", ""):
-        notice("MindSpeed's Mamba stack has no layers of experts, so it cannot run this as it is")
+    config = as_written(config)
+    errors, attempts = [], []
+    for candidate in [trainer] if trainer else _preferred_trainers(config):
+        values = _values(config, candidate)
+        try:
+            attempts.append((values, candidate, _read_back(config, values, candidate)))
+        except InputError as error:
+            errors.append(error)
+    if not attempts:
+        raise errors[0]
+    values, trainer, read_back = min(attempts, key=lambda found: bool(_lacking(*found[:2])))
+    for message in (*_lacking(values, trainer), *_training_changes(config, read_back, trainer)):
+        notice(message)
     return values, trainer
 
 
-def _require_same(config: ModelConfig, values: FlagValues, trainer: Trainer) -> None:
+def as_written(config: ModelConfig) -> ModelConfig:
+    """The config whose weights are written: upstream's latent attention pairs neighbours."""
+    for attention in branches_of(config, AttentionConfig):
+        rope = attention.rope
+        alike = all(other.rope == rope for other in branches_of(config, AttentionConfig))
+        if attention.latent and rope and not rope.interleaved and alike:
+            return config.with_branches(AttentionConfig, rope=rope.replace(interleaved=True))
+    return config
+
+
+def needs_later_release(values: FlagValues) -> bool:
+    """Whether these flags need a Megatron newer than 0.12."""
+    return any(map(values.get, _LATER)) or _has_later_symbols(values)
+
+
+def _has_later_symbols(values: FlagValues) -> bool:
+    return bool(set(values.get("hybrid_override_pattern", "")) & set("EG/"))
+
+
+def _preferred_trainers(config: ModelConfig) -> list[Trainer]:
+    if mixers := branches_of(config, Mamba2Config):
+        mindspeed = mixers[0].dt_limit == DT_LIMITS["mindspeed"]
+    else:
+        mindspeed = bool(
+            any(moe.shared_gate for moe in branches_of(config, MoEConfig))
+            or any(
+                b.rope and b.rope.scaling for b in branches_of(config, AttentionConfig) if b.latent
+            )
+            or (config.mtp and not config.mtp.after_norm)
+        )
+    return ["mindspeed", "megatron"] if mindspeed else ["megatron", "mindspeed"]
+
+
+def _read_back(config: ModelConfig, values: FlagValues, trainer: Trainer) -> ModelConfig:
     try:
         read_back = model_config(as_argv(values))
     except InputError as error:
@@ -95,21 +109,80 @@ def _require_same(config: ModelConfig, values: FlagValues, trainer: Trainer) -> 
             f"the trainer {trainer!r} cannot express {name} = {ours}, and would compute with "
             f"{theirs}; choose another format or trainer"
         )
-    if _has_balance_loss(config) and not _has_balance_loss(read_back):
-        notice("this router is MindSpeed's softmax_topk, which trains without the balance loss")
+    return read_back
 
 
-def _has_balance_loss(config: ModelConfig) -> bool:
-    return any(moe.router.balance_weight for moe in config.branches(MoEConfig))
+def _lacking(values: FlagValues, trainer: Trainer) -> list[str]:
+    """Why this trainer cannot run these flags, although jaxmodel reads them."""
+    theirs = _MINDSPEED_ONLY if trainer == "megatron" else _LATER
+    names = [FLAGS[key].name for key in theirs if values.get(key)]
+    router = values.get("moe_router_load_balancing_type")
+    if trainer == "megatron":
+        names += [router] if router in _MINDSPEED_ROUTERS else []
+        reasons = [f"Megatron lacks MindSpeed's {', '.join(names)}"] if names else []
+    else:
+        reasons = [f"MindSpeed lacks Megatron's {', '.join(names)}"] if names else []
+        if _has_later_symbols(values):
+            reasons.append(
+                "MindSpeed's Mamba stack has no layers of experts, delta rule or "
+                "multi-token prediction"
+            )
+        if values.get("spec") and isinstance(values.get("moe_layer_freq"), list):
+            reasons.append("MindSpeed's specs take no list for --moe-layer-freq")
+    return [f"{reason}, so it cannot run this as it is" for reason in reasons]
 
 
-def _multipliers(config: ModelConfig, *, paired: bool) -> FlagValues:
-    """MindSpeed scales the logits of its GPT stack only."""
-    scales = {
-        "embedding_multiplier_scale": config.embedding_scale,
-        "output_multiplier_scale": config.logit_scale if paired else 1,
-    }
-    return {key: scale for key, scale in scales.items() if scale != 1}
+def _training_changes(config: ModelConfig, read_back: ModelConfig, trainer: Trainer) -> list[str]:
+    """What further training under the flags would do differently."""
+
+    def has(model: ModelConfig, weight: str) -> bool:
+        return any(getattr(moe.router, weight) for moe in branches_of(model, MoEConfig))
+
+    changes = [
+        f"upstream's form of this router trains without the {loss}"
+        for weight, loss in _ROUTER_LOSSES.items()
+        if has(config, weight) and not has(read_back, weight)
+    ]
+    if config.mtp and not config.mtp.after_norm and trainer == "megatron":
+        changes.append("Megatron's multi-token prediction reads the state after the final norm")
+    return changes
+
+
+def _values(config: ModelConfig, trainer: Trainer) -> FlagValues:
+    values = _model_flags(config)
+    for mixer in branches_of(config, Mamba2Config)[:1]:
+        values |= mamba2_flags(mixer, config, trainer)
+    for delta in branches_of(config, DeltaConfig)[:1]:
+        values |= delta_flags(delta, trainer)
+    for attention in branches_of(config, AttentionConfig)[:1]:
+        values |= attention_flags(attention, config, trainer)
+    for moe in branches_of(config, MoEConfig)[:1]:
+        values |= moe_flags(moe)
+    # The dense MLP comes last, so that its width is the one in `--ffn-hidden-size`.
+    for mlp in branches_of(config, MLPConfig)[:1]:
+        values |= mlp_flags(mlp)
+    for attention in branches_of(config, AttentionConfig)[:1]:
+        if values["disable_bias_linear"]:
+            values |= {"add_qkv_bias": attention.qkv_bias, "add_dense_bias": attention.out_bias}
+    if trainer == "megatron":
+        values["moe_shared_expert_gate"] = values.pop("shared_expert_gate", False)
+    values |= stack_flags(config, values, trainer)
+    if trainer == "mindspeed":
+        values |= _mindspeed_flags(config, values)
+    return values
+
+
+def _mindspeed_flags(config: ModelConfig, values: FlagValues) -> FlagValues:
+    """Its factors, of which a Mamba stack has only the first, and its name for `1 + weight`."""
+    scales = {"embedding_multiplier_scale": config.embedding_scale}
+    flags: FlagValues = {}
+    if "hybrid_override_pattern" not in values:
+        scales["output_multiplier_scale"] = config.logit_scale
+        if (scale := config.stack[0].branches[0].output_scale) != 1:
+            flags["scale_depth"] = scale * math.sqrt(values["num_layers"])
+    if config.norm.zero_centered and config.norm.type == "rms":
+        flags |= {"apply_layernorm_1p": False, "add_rmsnorm_offset": True}
+    return flags | {key: scale for key, scale in scales.items() if scale != 1}
 
 
 def _model_flags(config: ModelConfig) -> FlagValues:
@@ -118,6 +191,7 @@ def _model_flags(config: ModelConfig) -> FlagValues:
         "vocab_size": config.vocab_size,
         "make_vocab_size_divisible_by": 1,
         "untie_embeddings_and_output_weights": not config.tied_head,
+        "add_output_layer_bias": config.head_bias,
         "normalization": "RMSNorm" if config.norm.type == "rms" else "LayerNorm",
         "norm_epsilon": config.norm.eps,
         "apply_layernorm_1p": config.norm.zero_centered,
@@ -128,153 +202,3 @@ def _model_flags(config: ModelConfig) -> FlagValues:
         "max_position_embeddings": config.max_length,
         "disable_bias_linear": True,
     }
-
-
-def _mamba2(mixer: Mamba2Config, config: ModelConfig) -> FlagValues:
-    expand, remainder = divmod(mixer.d_inner, config.hidden_size)
-    norm_groups = mixer.d_ssm // mixer.norm_group_size
-    # Only MindSpeed's fused norm has fewer groups than B and C: one for each tensor rank.
-    fused = norm_groups < mixer.groups and mixer.groups % norm_groups == 0
-    return {
-        "use_fused_rmsnorm": fused,
-        "tensor_model_parallel_size": norm_groups if fused else None,
-        "mamba_expand": (mixer.d_inner + 0.5) / config.hidden_size if remainder else expand,
-        "mamba_d_ssm": mixer.d_ssm if mixer.d_mlp else None,
-        "mamba_head_dim": mixer.head_dim,
-        "mamba_state_dim": mixer.d_state,
-        "mamba_num_groups": mixer.groups,
-        "mamba_d_conv": None if mixer.d_conv == 4 else mixer.d_conv,
-        "mamba_chunk_size": mixer.chunk_size,
-    }
-
-
-def _attention(attention: AttentionConfig, config: ModelConfig) -> FlagValues:
-    grouped = attention.kv_heads != attention.heads
-    values: FlagValues = {
-        "num_attention_heads": attention.heads,
-        "kv_channels": attention.head_dim,
-        "group_query_attention": grouped,
-        "num_query_groups": attention.kv_heads if grouped else None,
-        "disable_bias_linear": not attention.out_bias,
-        "add_qkv_bias": attention.qkv_bias and not attention.out_bias,
-        "qk_layernorm": attention.qk_norm is not None,
-        "attention_dropout": attention.dropout,
-    }
-    if rope := attention.rope:
-        share = rope.width / attention.head_dim
-        if int(attention.head_dim * share) != rope.width:
-            share = (rope.width + 0.5) / attention.head_dim
-        values |= {
-            "position_embedding_type": "rope",
-            "rotary_base": int(rope.base) if rope.base.is_integer() else rope.base,
-            "rotary_percent": share,
-            "rotary_interleaved": rope.interleaved,
-        }
-        values |= _scaling(rope, config.rope_seq_len or None)
-    return values
-
-
-def _scaling(rope: RopeConfig, seq_len: int | None) -> FlagValues:
-    match scaling := rope.scaling:
-        case LinearScaling(factor=factor):
-            whole = int(factor) if factor.is_integer() else factor
-            return {"rotary_seq_len_interpolation_factor": whole}
-        case DynamicScaling():
-            return {
-                "dynamic_factor": scaling.factor,
-                "max_position_embeddings": scaling.original_length,
-                "seq_length": seq_len,
-            }
-        case Llama3Scaling() if scaling == Llama3Scaling(factor=scaling.factor):
-            return {"use_rope_scaling": True, "rope_scaling_factor": scaling.factor}
-        case Llama3Scaling():
-            return {
-                "rope_scaling_type": "llama3",
-                "rope_scaling_factor": scaling.factor,
-                "original_max_position_embeddings": scaling.original_length,
-                "low_freq_factor": scaling.low_freq_factor,
-                "high_freq_factor": scaling.high_freq_factor,
-            }
-        case YarnScaling():
-            slope = scaling.gain(scaling.factor) - 1
-            return {
-                "rope_scaling_type": "yarn",
-                "rope_scaling_original_max_position_embeddings": scaling.original_length,
-                "max_position_embeddings": round(scaling.factor * scaling.original_length),
-                "beta_fast": round(scaling.beta_fast),
-                "beta_slow": round(scaling.beta_slow),
-                "rope_scaling_mscale": (
-                    (scaling.magnitude - 1) / slope if scaling.magnitude and slope else None
-                ),
-            }
-        case LongRopeScaling():
-            return {
-                "rope_scaling_type": "longrope",
-                "rope_scaling_original_max_position_embeddings": scaling.original_length,
-                "long_factor": scaling.long_factors,
-                "short_factor": scaling.short_factors,
-                "long_mscale": scaling.long_magnitude,
-                "short_mscale": scaling.short_magnitude,
-                "seq_length": seq_len,
-            }
-    return {}
-
-
-def _mlp(mlp: MLPConfig, config: ModelConfig) -> FlagValues:
-    return {
-        "ffn_hidden_size": mlp.width,
-        "swiglu": mlp.gated,
-        "squared_relu": mlp.activation == "relu2" and not mlp.gated,
-        "no_bias_gelu_fusion": mlp.activation == "gelu" and mlp.bias,
-        "disable_bias_linear": not mlp.bias,
-    }
-
-
-def _simplified_router(router: RouterConfig) -> RouterConfig:
-    """Renormalising the top k of a softmax equals a softmax over the top k logits."""
-    plain_top_k = not (router.groups or router.expert_bias) and router.top_k > 1
-    renormalised = router.score == "pre_softmax" and router.normalize
-    if router.score == "softmax" or (renormalised and plain_top_k):
-        return router.replace(score="softmax", normalize=False)
-    return router
-
-
-def _moe(moe: MoEConfig, config: ModelConfig) -> FlagValues:
-    router = _simplified_router(moe.router)
-    renormalised = router.score == "pre_softmax" and router.normalize
-    # Under aux_loss, MindSpeed renormalises too, but then drops the factor on the gates.
-    with_loss = router.balance == "aux_loss" and router.balance_weight and router.scale == 1
-    softmax_topk = router.score == "pre_softmax" and (
-        router.expert_bias or (renormalised and not with_loss)
-    )
-    return _mlp(moe.expert, config) | {
-        "num_experts": moe.experts,
-        "moe_ffn_hidden_size": moe.expert.width,
-        "moe_shared_expert_intermediate_size": moe.shared and moe.shared.width,
-        "shared_expert_gate": moe.shared_gate,
-        "moe_router_topk": router.top_k,
-        "moe_router_load_balancing_type": "softmax_topk" if softmax_topk else router.balance,
-        "moe_router_score_function": "sigmoid" if router.score == "sigmoid" else "softmax",
-        "moe_router_pre_softmax": router.score == "pre_softmax",
-        "norm_topk_prob": renormalised,
-        "moe_router_topk_scaling_factor": None if router.scale == 1 else router.scale,
-        "moe_router_num_groups": router.groups,
-        "moe_router_group_topk": router.top_groups,
-        "moe_router_enable_expert_bias": router.expert_bias,
-        "moe_router_bias_update_rate": router.expert_bias_rate,
-        "moe_aux_loss_coeff": router.balance_weight,
-        "moe_z_loss_coeff": router.z_weight or None,
-        "moe_input_jitter_eps": router.jitter or None,
-        "moe_expert_capacity_factor": router.capacity_factor,
-        "moe_token_drop_policy": router.drop_policy,
-        "micro_batch_size": router.micro_batch,
-    }
-
-
-# The dense MLP comes last, so that its width is the one in `--ffn-hidden-size`.
-_BRANCHES: dict[type[BranchConfig], Any] = {
-    Mamba2Config: _mamba2,
-    AttentionConfig: _attention,
-    MoEConfig: _moe,
-    MLPConfig: _mlp,
-}

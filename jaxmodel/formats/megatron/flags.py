@@ -83,7 +83,7 @@ def _parse(argv: Sequence[str]) -> Iterator[tuple[str, Any]]:
                 f"{word!r} has a character that a document or an editor put in; "
                 "write plain hyphens and spaces, and save the script with LF line ends"
             )
-        if re.match(r"--(?![-ME*|]*$)", word):  # A layer pattern may begin with two MLPs.
+        if re.match(r"--(?![-MGE*|/]*$)", word):  # A layer pattern may begin with two MLPs.
             groups.append(word.split("=", 1))
         elif groups:
             groups[-1].append(word)

@@ -1,39 +1,33 @@
 """The model flags as a `ModelConfig`."""
 
 import math
-import re
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from jaxmodel.config import (
     AttentionConfig,
     InitConfig,
-    Mamba2Config,
+    LayerConfig,
     MLPConfig,
     ModelConfig,
+    MTPConfig,
     NormConfig,
-    allocate_pattern,
 )
+from jaxmodel.config.branches import BranchConfig
 from jaxmodel.config.branches.mlp import Activation
-from jaxmodel.config.fields import AUTO, MAX_LAYERS
-from jaxmodel.config.patterns import parse_pattern
+from jaxmodel.config.model import SomeBranch
+from jaxmodel.config.patterns import SYMBOLS
+from jaxmodel.formats.megatron.attention import read_attention, read_windows
 from jaxmodel.formats.megatron.flags import Flags, errors_as_flags
-from jaxmodel.formats.megatron.moe import expert_layers, read_moe
-from jaxmodel.formats.megatron.rope import position_type, read_rope
+from jaxmodel.formats.megatron.mixers import read_delta, read_mamba2
+from jaxmodel.formats.megatron.moe import read_moe
+from jaxmodel.formats.megatron.mtp import read_mtp
+from jaxmodel.formats.megatron.rope import position_type
+from jaxmodel.formats.megatron.stacks import Trainer, is_gpt_stack, layer_symbols
 from jaxmodel.formats.megatron.vocabulary import padded_size
-from jaxmodel.support.errors import InputError, require
+from jaxmodel.support.errors import require
 
-Trainer = Literal["megatron", "mindspeed"]
-
-# MindSpeed passes the initialisation range of dt to its scan, which clamps dt to it.
-DT_LIMITS = {"megatron": (0.0, math.inf), "mindspeed": (0.001, 0.1)}
-MAMBA_SPECS = {
-    "megatron": ("megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"),
-    "mindspeed": ("mindspeed_llm.tasks.models.spec.mamba_spec", "layer_spec"),
-}
-_MAMBA_MODULES = ("mamba_spec", "mamba_layer_specs", "hybrid_layer_specs")
-# Megatron's modules also hold stacks in which M is another mixer.
-_MAMBA_STACK = re.compile(r"layer_spec|(mamba|hybrid)(_inference)?_stack_spec")
+__all__ = ["Trainer", "branches_of", "model_config", "read_model"]
 
 
 def model_config(flags: Sequence[str]) -> ModelConfig:
@@ -41,176 +35,156 @@ def model_config(flags: Sequence[str]) -> ModelConfig:
     return read_model(Flags(flags))
 
 
-def mamba_trainer(flags: Flags) -> Trainer | None:
-    """Whose Mamba stack `--spec` selects, or None for the GPT stack."""
-    module = flags.spec[0] if flags.spec else "local"
-    name = module.rpartition(".")[2]
-    if name in _MAMBA_MODULES:
-        stack = " ".join(flags.spec[1:])
-        require(
-            not stack or _MAMBA_STACK.fullmatch(stack),
-            f"--spec {module} {stack} is refused: its architecture is not supported; the known "
-            "stacks are layer_spec, mamba_stack_spec and hybrid_stack_spec",
-        )
-        return "megatron" if module.startswith("megatron.") else "mindspeed"
-    require(
-        name in ("local", "qwen3_spec"),
-        f"--spec {module!r} is refused: its architecture is not supported; the known modules "
-        f"are {', '.join(_MAMBA_MODULES)} and qwen3_spec",
-    )
-    return None
-
-
-def is_gpt_stack(flags: Flags) -> bool:
-    """Whether each of upstream's layers is attention and then an MLP or experts: two of ours."""
-    return not (mamba_trainer(flags) or flags.hybrid_layer_pattern)
-
-
-def layer_symbols(flags: Flags) -> list[str]:
-    """The branches of each of upstream's layers, such as "M" or "*-", no-op layers included."""
-    pattern = flags.hybrid_layer_pattern or flags.hybrid_override_pattern
-    if is_gpt_stack(flags):
-        require(
-            not (pattern or flags.hybrid_attention_ratio or flags.hybrid_mlp_ratio),
-            "the --hybrid-* flags need a Mamba stack; add --spec "
-            + " or --spec ".join(" ".join(spec) for spec in MAMBA_SPECS.values()),
-        )
-        count = flags.needed("num_layers", "the model")
-        require(2 * count <= MAX_LAYERS, f"--num-layers must be at most {MAX_LAYERS // 2}")
-        return ["*E" if sparse else "*-" for sparse in expert_layers(flags, count)]
-    count = flags.num_layers if flags.hybrid_layer_pattern else flags.needed("num_layers", "--spec")
-    try:
-        pattern = allocate_pattern(
-            count or len(parse_pattern(pattern)),
-            attention_ratio=flags.hybrid_attention_ratio,
-            mlp_ratio=flags.hybrid_mlp_ratio,
-            override=pattern,
-        )
-    except InputError as error:
-        keys = ("layer_pattern", "override_pattern", "attention_ratio", "mlp_ratio")
-        names = flags.given("num_layers", *(f"hybrid_{key}" for key in keys))
-        raise InputError(f"{', '.join(names)}: {error}") from None
-    return list(parse_pattern(pattern))
+def branches_of(config: ModelConfig, kind: type[SomeBranch]) -> list[SomeBranch]:
+    """The distinct branches of one kind, those of multi-token prediction among them."""
+    return [branch for branch in config.distinct_branches if isinstance(branch, kind)]
 
 
 def read_model(flags: Flags, *, vocab_size: int | None = None) -> ModelConfig:
     """The model of these flags. A checkpoint knows its `vocab_size` from the embedding."""
     hidden = flags.needed("hidden_size", "the model")
-    pattern = _pattern(flags)
-    norm = NormConfig(
-        type="rms" if flags.normalization == "RMSNorm" else "layer",
-        eps=flags.norm_epsilon,
-        zero_centered=flags.apply_layernorm_1p,
-    )
-    fields: dict[str, Any] = {}
-    if "M" in pattern:
-        fields["mamba2"] = _mamba2(flags, hidden)
-    if "*" in pattern:
-        fields["attention"] = attention = _attention(flags, hidden, norm)
-        scaling = attention.rope and attention.rope.scaling
-        if scaling and scaling.kind in ("longrope", "dynamic"):
-            fields["rope_length"] = flags.seq_length
-    if "-" in pattern:
-        fields["mlp"] = _mlp(flags, hidden)
-    if "E" in pattern:
-        width = flags.moe_intermediate_size or flags.moe_ffn_hidden_size
-        fields["moe"] = read_moe(flags, _mlp(flags, hidden, width))
-    logit_scale = flags.output_multiplier_scale or 1.0
+    layers, skipped = layer_symbols(flags), set(flags.noop_layers or ())
     require(
-        logit_scale == 1 or is_gpt_stack(flags),
-        "--output-multiplier-scale goes only with the GPT stack; for a Mamba stack, which "
-        "MindSpeed runs without it, give --output-multiplier-scale 1",
+        skipped < set(range(len(layers))),
+        f"--noop-layers must name some, and not all, of the layers 0 to {len(layers) - 1}",
     )
+    kept = {index: symbols for index, symbols in enumerate(layers) if index not in skipped}
+    mtp = read_mtp(flags, layers)
+    rms = flags.normalization == "RMSNorm"
+    norm = NormConfig(
+        type="rms" if rms else "layer",
+        eps=flags.norm_epsilon,
+        zero_centered=flags.apply_layernorm_1p or (rms and flags.add_rmsnorm_offset),
+    )
+    branches = _branches(flags, "".join(kept.values()) + (mtp.pattern if mtp else ""), hidden, norm)
     learned = position_type(flags) == "learned_absolute"
     if learned:
         flags.needed("max_position_embeddings", "--position-embedding-type learned_absolute")
+    windows = read_windows(flags, len(layers)) if "*" in branches else []
     return ModelConfig(
-        **fields,
+        **_stack(kept, branches, windows, mtp),
+        **_scales(flags, hidden, learned=learned, mtp=bool(mtp)),
         hidden_size=hidden,
         vocab_size=vocab_size or padded_size(flags),
-        pattern=pattern,
         norm=norm,
         tied_head=not flags.untie_embeddings_and_output_weights,
+        head_bias=flags.add_output_layer_bias,
         max_length=flags.max_position_embeddings,
         learned_positions=learned,
-        embedding_scale=flags.embedding_multiplier_scale or 1.0,
-        logit_scale=logit_scale,
+        rope_length=flags.seq_length if _follows_length(branches.values()) else None,
+        mtp=mtp,
         dropout=flags.hidden_dropout,
         residual_fp32=flags.fp32_residual_connection,
         init=InitConfig(std=flags.init_method_std),
     )
 
 
-def _pattern(flags: Flags) -> str:
-    layers, skipped = layer_symbols(flags), set(flags.noop_layers or ())
+def _branches(flags: Flags, symbols: str, hidden: int, norm: NormConfig) -> dict[str, BranchConfig]:
+    """The branch that each of these symbols stands for."""
+    branches: dict[str, BranchConfig] = {}
+    if "M" in symbols:
+        branches["M"] = read_mamba2(flags, hidden)
+    if "G" in symbols:
+        branches["G"] = read_delta(flags, norm)
+    if "*" in symbols:
+        branches["*"] = read_attention(flags, hidden, norm)
+    if "-" in symbols:
+        branches["-"] = _mlp(flags, hidden)
+    if "E" in symbols:
+        width = flags.moe_intermediate_size or flags.moe_ffn_hidden_size
+        branches["E"] = read_moe(flags, _mlp(flags, hidden, width))
+    if not flags.scale_depth:
+        return branches
     require(
-        skipped < set(range(len(layers))),
-        f"--noop-layers must name some, and not all, of the layers 0 to {len(layers) - 1}",
+        is_gpt_stack(flags) and flags.disable_bias_linear,
+        "--scale-depth needs the GPT stack and --disable-bias-linear, since MindSpeed scales "
+        "neither Mamba layers nor biases",
     )
-    return "".join(symbols for index, symbols in enumerate(layers) if index not in skipped)
+    scale = flags.scale_depth / math.sqrt(flags.num_layers)
+    return {symbol: branch.replace(output_scale=scale) for symbol, branch in branches.items()}
 
 
-def _mamba2(flags: Flags, hidden: int) -> Mamba2Config:
-    trainer = mamba_trainer(flags) or "megatron"
-    expand, chunk_size = (2, 128) if trainer == "megatron" else (1, 256)
-    heads = flags.mamba_num_heads
-    with errors_as_flags(
-        head_dim="--mamba-head-dim",
-        groups="--mamba-num-groups",
-        d_ssm="--mamba-d-ssm",
-        d_inner="--mamba-expand x --hidden-size",
-    ):
-        mixer = Mamba2Config(
-            expand=expand if heads else flags.mamba_expand or expand,
-            d_inner=heads * flags.mamba_head_dim if heads else AUTO,
-            d_ssm=flags.mamba_d_ssm or AUTO,
-            head_dim=flags.mamba_head_dim,
-            d_state=flags.mamba_state_dim,
-            groups=flags.mamba_num_groups,
-            d_conv=flags.mamba_d_conv,
-            chunk_size=flags.mamba_chunk_size or chunk_size,
-            dt_limit=DT_LIMITS[trainer],
+def _follows_length(branches: Iterable[BranchConfig]) -> bool:
+    scalings = (rope.scaling for branch in branches for rope in branch.ropes)
+    return any(scaling and scaling.kind in ("longrope", "dynamic") for scaling in scalings)
+
+
+def _stack(
+    kept: dict[int, str],
+    branches: dict[str, BranchConfig],
+    windows: list[int | None],
+    mtp: MTPConfig | None,
+) -> dict[str, Any]:
+    """The fields that give the layers: a pattern, unless the windows differ between them."""
+    pattern = "".join(kept.values())
+    used = [windows[index] for index, symbols in kept.items() if "*" in symbols] or windows[:1]
+    if mtp and "*" in mtp.pattern:
+        paired = len(pattern) > len(kept)
+        require(
+            _mtp_windows(windows, mtp, paired=paired) <= {used[-1]},
+            "--window-attn-skip-freq gives the attention of multi-token prediction another "
+            "window than the stack's last attention, which is not supported; change it",
         )
-        d_ssm = mixer.resolve(hidden).d_ssm
-    groups = _norm_groups(flags, trainer)
-    require(d_ssm % groups == 0, f"--mamba-norm-groups ({groups}) must divide {d_ssm} channels")
-    return mixer if groups == mixer.groups else mixer.replace(norm_group_size=d_ssm // groups)
 
+    def branch(symbol: str, window: int | None) -> BranchConfig:
+        found = branches[symbol]
+        return found.replace(window=window) if isinstance(found, AttentionConfig) else found
 
-def _norm_groups(flags: Flags, trainer: Trainer) -> int:
-    """The gated norm's groups. MindSpeed's fused kernel normalises a whole tensor rank as one."""
-    if flags.mamba_norm_groups:
-        return flags.mamba_norm_groups
-    groups, tp = flags.mamba_num_groups, flags.tensor_model_parallel_size
-    if trainer == "megatron" or groups == tp or not flags.use_fused_rmsnorm:
-        return groups
+    if len(set(used)) < 2:
+        window = used[0] if used else None
+        return {"pattern": pattern} | {SYMBOLS[s]: branch(s, window) for s in branches}
     require(
-        groups % tp == 0,
-        f"--tensor-model-parallel-size ({tp}) must divide --mamba-num-groups ({groups})",
+        branches.keys() == set(pattern),
+        "with --window-attn-skip-freq, multi-token prediction may have only the kinds of layer "
+        "that the stack has; change its pattern",
     )
-    return tp
+    return {
+        "layers": [
+            LayerConfig(branches=(branch(symbol, windows[index]),))
+            for index, symbols in kept.items()
+            for symbol in symbols
+        ]
+    }
 
 
-def _attention(flags: Flags, hidden: int, norm: NormConfig) -> AttentionConfig:
-    heads = flags.needed("num_attention_heads", "attention")
-    require(
-        flags.kv_channels or hidden % heads == 0,
-        f"--num-attention-heads ({heads}) must divide --hidden-size ({hidden}), "
-        "or give --kv-channels",
-    )
-    head_dim = flags.kv_channels or hidden // heads
-    bias = not flags.disable_bias_linear
-    with errors_as_flags(heads="--num-attention-heads", kv_heads="--num-query-groups"):
-        return AttentionConfig(
-            heads=heads,
-            kv_heads=flags.num_query_groups if flags.group_query_attention else heads,
-            head_dim=head_dim,
-            rope=read_rope(flags, head_dim),
-            qkv_bias=bias or flags.add_qkv_bias,
-            out_bias=bias,
-            qk_norm=norm if flags.qk_layernorm else None,
-            dropout=flags.attention_dropout,
+def _mtp_windows(windows: list[int | None], mtp: MTPConfig, *, paired: bool) -> set[int | None]:
+    """Megatron numbers these layers anew: by their depth, or in a Mamba stack within a depth."""
+    if paired:
+        return set(windows[: mtp.blocks])
+    return {window for window, symbol in zip(windows, mtp.pattern, strict=False) if symbol == "*"}
+
+
+def _scales(flags: Flags, hidden: int, *, learned: bool, mtp: bool) -> dict[str, Any]:
+    """MindSpeed's factors on the embedding and on the logits."""
+    outer = {
+        "--scale-emb": flags.scale_emb or 1.0,
+        "--dim-model-base": (flags.dim_model_base or hidden) / hidden,
+        "--output-multiplier-scale": flags.output_multiplier_scale or 1.0,
+    }
+    for name in (name for name, scale in outer.items() if scale != 1):
+        require(
+            is_gpt_stack(flags),
+            f"{name} goes only with the GPT stack, since MindSpeed runs a Mamba stack without "
+            f"it; remove it, or give {name} 0",
         )
+        require(
+            not mtp,
+            f"{name} cannot go with --mtp-num-layers, since MindSpeed leaves it out of "
+            "multi-token prediction; remove one of them",
+        )
+    embedding, base, logits = outer.values()
+    require(
+        embedding == 1 or not learned,
+        "--scale-emb cannot go with learned positions; give --position-embedding-type rope",
+    )
+    require(
+        base == 1 or not flags.add_output_layer_bias,
+        "--dim-model-base cannot go with --add-output-layer-bias; remove one of them",
+    )
+    return {
+        "embedding_scale": (flags.embedding_multiplier_scale or 1.0) * embedding,
+        "logit_scale": base * logits,
+    }
 
 
 def _mlp(flags: Flags, hidden: int, width: int | None = None) -> MLPConfig:

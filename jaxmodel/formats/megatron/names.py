@@ -1,102 +1,159 @@
-"""Megatron's tensor names, and the axis along which tensor parallelism shards each.
+"""The map between our weights and the merged tensors of Megatron or MindSpeed.
 
-Both checkpoint formats are read into, and written from, the same "merged" tensors: layers and
-experts have global numbers, no norm is fused into a linear layer, and each tensor is the
-concatenation of its ranks' shards. A shard holds a part of every fused section (such as gate and
-up), which `Link.blocks` describes.
+A rank's shard holds a part of every fused section (such as gate and up), which `Link.blocks`
+describes.
 """
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from jaxmodel.config import AttentionConfig, Mamba2Config, MLPConfig, ModelConfig, MoEConfig
+from jaxmodel.config import (
+    AttentionConfig,
+    DeltaConfig,
+    LayerConfig,
+    Mamba2Config,
+    MLPConfig,
+    ModelConfig,
+    MoEConfig,
+)
 from jaxmodel.config.branches import BranchConfig
+from jaxmodel.formats.megatron.keys import EMBEDDING, HEAD
 from jaxmodel.formats.namemap import Link, NameMap, linear, mamba2_links, norm, under
 
-EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
-LAYER = re.compile(r"decoder\.layers\.(-?[0-9]{1,9})\.(.+)")
-EXPERT = re.compile(r"(.+\.experts\.)local_experts\.([0-9]{1,9})\.linear_fc([12])\.weight")
-
-# Each pre-norm as a module, and as Transformer Engine fuses it into the next linear layer.
-FUSED_NORMS = {
-    "norm.": "mixer.in_proj.layer_norm_",
-    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-}
-_ALIASES = {fused: unfused for unfused, fused in FUSED_NORMS.items()} | {
-    "mixer.conv1d_": "mixer.conv1d.",
-    "decoder.final_norm.": "decoder.final_layernorm.",
-}
-_SHARDED_ROWS = re.compile(
-    r"(word_embeddings|output_layer|linear_qkv|linear_fc1|in_proj|conv1d|mixer\.norm)"
-    r"\.(weight|bias)$|mixer\.(A_log|D|dt_bias)$"
+_MINDSPEED_KEY = re.compile(
+    r"self_attention\.(in_proj_qkvz|q_proj)\.weight$|^mtp\.final_layernorms"
 )
-_SHARDED_COLUMNS = re.compile(r"(linear_proj|linear_fc2|out_proj)\.weight$")
 
 
-def sharded_axis(key: str) -> int | None:
-    """The axis that tensor parallelism shards, or None where every rank has a copy."""
-    return 0 if _SHARDED_ROWS.search(key) else 1 if _SHARDED_COLUMNS.search(key) else None
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """How a checkpoint's tensors are named and laid out.
+
+    Attributes:
+        paired: In the GPT stack, two of our layers are one of theirs.
+        mindspeed: MindSpeed has modules of its own for latent and gated attention, the delta rule
+            and multi-token prediction.
+    """
+
+    paired: bool
+    mindspeed: bool
+    tp: int = 1
+    expert_shards: int = 1
 
 
-def canonical_key(key: str) -> str | None:
-    """The usual name of a key that has aliases, or None if it is not a weight."""
-    layer = LAYER.fullmatch(key)
-    # MindSpeed's converter leaves earlier stages' layers behind under negative numbers.
-    if "_extra_state" in key or (layer and layer[1].startswith("-")):
+def has_mindspeeds_modules(keys: Sequence[str]) -> bool:
+    """Whether these keys need `Naming.mindspeed`. Both trainers name all other modules alike."""
+
+    def has(part: str) -> bool:
+        return any(part in key for key in keys)
+
+    latent = has(".linear_kv_up_proj.") or has(".linear_kv_nope.")
+    return any(map(_MINDSPEED_KEY.search, keys)) or (latent and has(".linear_qkv.weight"))
+
+
+def latent_rows(config: ModelConfig, key: str) -> int | None:
+    """The rows of a whole projection into a latent, or None for any other key.
+
+    Megatron 0.12 shards these. MindSpeed and later releases give each rank a copy.
+    """
+    attention = config.branch(AttentionConfig) if ".self_attention." in key else None
+    if not (attention and attention.latent):
         return None
-    for other, usual in _ALIASES.items():
-        key = key.replace(other, usual)
-    return key
+    queries = attention.latent.q_rank or attention.heads * attention.head_dim
+    keys = attention.latent.kv_rank + attention.latent.rope_dim
+    rows = {
+        "linear_q_down_proj": queries,
+        "linear_kv_down_proj": keys,
+        "linear_qkv": queries + keys,
+    }
+    return rows.get(key.split(".")[-2])
 
 
-def layer_numbers(keys: Iterable[str]) -> list[int]:
-    """The layers that have weights, in order. A no-op layer leaves a gap."""
-    return sorted({int(layer[1]) for key in keys if (layer := LAYER.fullmatch(key))})
-
-
-def renumbered(key: str, numbers: dict[int, int]) -> str:
-    layer = LAYER.fullmatch(key)
-    return f"decoder.layers.{numbers[int(layer[1])]}.{layer[2]}" if layer else key
-
-
-def expert_key(prefix: str, expert: int, matrix: int | str) -> str:
-    return f"{prefix}local_experts.{expert}.linear_fc{matrix}.weight"
-
-
-def name_map(config: ModelConfig, *, paired: bool, tp: int = 1, expert_shards: int = 1) -> NameMap:
-    """The map to the merged tensors. In the GPT stack, two of our layers are `paired` into one."""
+def name_map(config: ModelConfig, naming: Naming) -> NameMap:
     links = [
         Link(EMBEDDING, "embedding"),
         Link("embedding.position_embeddings.weight", "positions"),
     ]
     for index, layer in enumerate(config.stack):
-        theirs = f"decoder.layers.{index // 2 if paired else index}."
-        links += under(f"layers.{index}.", theirs, _layer(layer.branches[0], tp, expert_shards))
-    links += [*norm("decoder.final_layernorm", "final_norm"), Link(HEAD, "head")]
-    return NameMap(config, links)
+        theirs = f"decoder.layers.{index // 2 if naming.paired else index}."
+        links += under(f"layers.{index}.", theirs, _layer(layer.branches[0], naming))
+    links += norm("decoder.final_layernorm", "final_norm")
+    for block in range(config.mtp.blocks if config.mtp else 0):
+        links += under(f"mtp.{block}.", "mtp.", _mtp_block(block, config.mtp_stack, naming))
+    return NameMap(config, [*links, Link(HEAD, "head"), Link("output_layer.bias", "head_bias")])
 
 
-def _layer(branch: BranchConfig, tp: int, expert_shards: int) -> list[Link]:
+def _mtp_block(block: int, stack: Iterable[LayerConfig], naming: Naming) -> list[Link]:
+    links = [
+        *norm("enorm", "embedding_norm"),
+        *norm("hnorm", "hidden_norm"),
+        Link("eh_proj.weight", ("embedding_proj", "hidden_proj"), on_inputs=True),
+    ]
+    for index, layer in enumerate(stack):
+        theirs = "transformer_layer." + ("" if naming.paired else f"layers.{index}.")
+        links += under(f"layers.{index}.", theirs, _layer(layer.branches[0], naming))
+    last = f"final_layernorms.{block}" if naming.mindspeed else f"layers.{block}.final_layernorm"
+    return [*under("", f"layers.{block}.", links), *norm(last, "final_norm")]
+
+
+def _layer(branch: BranchConfig, naming: Naming) -> list[Link]:
     if isinstance(branch, AttentionConfig):
         pre_norm, module = "input_layernorm", "self_attention."
-        links = [
-            *linear("linear_qkv", "q_proj", "k_proj", "v_proj", blocks=branch.kv_heads),
-            *linear("linear_proj", "out_proj"),
-            *norm("q_layernorm", "q_norm"),
-            *norm("k_layernorm", "k_norm"),
-        ]
+        links = (_latent if branch.latent else _attention)(branch, naming)
+        links += linear("linear_proj", "out_proj")
+    elif isinstance(branch, DeltaConfig):
+        pre_norm, module, links = "input_layernorm", "self_attention.", _delta(branch, naming)
     elif isinstance(branch, Mamba2Config):
         pre_norm, module = "norm", "mixer."
-        links = [dataclasses.replace(link, blocks=tp) for link in mamba2_links()]
+        links = [dataclasses.replace(link, blocks=naming.tp) for link in mamba2_links()]
     else:
         assert isinstance(branch, MLPConfig | MoEConfig)  # `export.to_flags` refuses the others.
         pre_norm, module = "pre_mlp_layernorm", "mlp."
-        links = (
-            _moe(branch, tp, expert_shards) if isinstance(branch, MoEConfig) else _mlp("", "", tp)
-        )
+        links = _moe(branch, naming) if isinstance(branch, MoEConfig) else _mlp("", "", naming.tp)
     return [*norm(pre_norm, "norm"), *under(f"{branch.kind}.", module, links)]
+
+
+def _attention(attention: AttentionConfig, naming: Naming) -> list[Link]:
+    if attention.gate and naming.mindspeed:
+        links = linear("q_proj", "q_proj", "gate_proj", blocks=attention.heads)
+        links += [*linear("k_proj", "k_proj"), *linear("v_proj", "v_proj")]
+    else:
+        sections = ("q_proj", "gate_proj", "k_proj", "v_proj")
+        links = linear("linear_qkv", *sections, blocks=attention.kv_heads)
+    return [*links, *norm("q_layernorm", "q_norm"), *norm("k_layernorm", "k_norm")]
+
+
+def _latent(attention: AttentionConfig, naming: Naming) -> list[Link]:
+    assert attention.latent
+    compressed = attention.latent.q_rank
+    queries = "q_down" if compressed else "q_proj"
+    if naming.mindspeed:
+        links = linear("linear_qkv", queries, "kv_down", "k_rope")
+    else:
+        links = linear("linear_q_down_proj" if compressed else "linear_q_proj", queries)
+        links += linear("linear_kv_down_proj", "kv_down", "k_rope")
+    if compressed:
+        links += linear("linear_q_up_proj", "q_proj")
+    links += linear("linear_kv_up_proj", "k_proj", "v_proj", blocks=attention.heads)
+    return [*links, *norm("q_layernorm", "q_norm"), *norm("kv_layernorm", "kv_norm")]
+
+
+def _delta(delta: DeltaConfig, naming: Naming) -> list[Link]:
+    """MindSpeed lays its projections out by key head, and Megatron by tensor rank."""
+    wide, narrow = ("q_proj", "k_proj", "v_proj", "z_proj"), ("beta_proj", "dt_proj")
+    if naming.mindspeed:
+        links = linear("in_proj_qkvz", *wide, blocks=delta.key_heads)
+        links += linear("in_proj_ba", *narrow, blocks=delta.key_heads)
+    else:
+        links = linear("in_proj", *wide, *narrow, blocks=naming.tp)
+    return [
+        *links,
+        *linear("conv1d", "q_conv", "k_conv", "v_conv", blocks=naming.tp),
+        *(Link(name, name) for name in ("dt_bias", "A_log")),
+        *norm("norm" if naming.mindspeed else "out_norm", "norm"),
+        *linear("out_proj", "out_proj"),
+    ]
 
 
 def _mlp(ours: str, theirs: str, shards: int, expert: int | None = None) -> list[Link]:
@@ -104,13 +161,16 @@ def _mlp(ours: str, theirs: str, shards: int, expert: int | None = None) -> list
     return under(ours, theirs, [*first, *linear("linear_fc2", "down", expert=expert)])
 
 
-def _moe(moe: MoEConfig, tp: int, expert_shards: int) -> list[Link]:
+def _moe(moe: MoEConfig, naming: Naming) -> list[Link]:
     links = [
         Link("router.weight", "router"),
         Link("router.expert_bias", "expert_bias"),
+        *linear("fc1_latent_proj", "latent_down"),
+        *linear("fc2_latent_proj", "latent_up"),
         Link("shared_experts.gate_weight", "shared_router"),
-        *_mlp("shared_", "shared_experts.", tp),
+        *_mlp("shared_", "shared_experts.", naming.tp),
     ]
     for expert in range(moe.experts):
-        links += _mlp("experts_", f"experts.local_experts.{expert}.", expert_shards, expert)
+        theirs = f"experts.local_experts.{expert}."
+        links += _mlp("experts_", theirs, naming.expert_shards, expert)
     return links

@@ -13,8 +13,19 @@ from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.formats import pickles
 from jaxmodel.formats.megatron import experts, names
 from jaxmodel.formats.megatron.experts import ExpertLayout, Placement
+from jaxmodel.formats.megatron.keys import (
+    EMBEDDING,
+    FINAL_NORM,
+    canonical_key,
+    expert_key,
+    layer_numbers,
+    mtp_blocks,
+    renumbered,
+    sharded_axis,
+)
+from jaxmodel.formats.megatron.model import branches_of
 from jaxmodel.formats.tensors import Shape, Tensors
-from jaxmodel.support.errors import InputError, require
+from jaxmodel.support.errors import InputError, notice, require
 
 RANK_FILE = "model_optim_rng.pt"
 _RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,3})(?:_([0-9]{3,4}))?(?:_([0-9]{3,4}))?")
@@ -50,7 +61,7 @@ def _weights(chunk: dict[Any, Any], path: Path) -> State:
     )
     state: State = {}
     for stored, value in chunk.items():
-        if (key := names.canonical_key(str(stored))) is None or value is None:
+        if (key := canonical_key(str(stored))) is None or value is None:
             continue
         require(
             isinstance(value, np.ndarray), f"{path}: {stored} is not a tensor; restore the file"
@@ -93,7 +104,12 @@ class RankFiles:
                 f"{rank.path} and {first.path} come from different saves; restore them",
             )
         # A lone second number is the expert rank if all ranks have an embedding, else the stage.
-        by_expert = all(names.EMBEDDING in rank.chunks[0] for rank in found.values())
+        # The stage that has multi-token prediction has an embedding too.
+        by_expert = all(
+            EMBEDDING in rank.chunks[0]
+            and mtp_blocks(rank.chunks[0]) == mtp_blocks(first.chunks[0])
+            for rank in found.values()
+        )
         ranks = {
             (at[0], 0, at[1]) if len(at) == 2 and by_expert else (*at, 0, 0)[:3]: rank
             for at, rank in found.items()
@@ -103,6 +119,7 @@ class RankFiles:
         self.arguments = first.saved.get("args")
         self._ranks = ranks
         self._states = self._join_stages()
+        self._compare_embeddings()
         self.keys = list(dict.fromkeys(itertools.chain(*self._states.values())))
 
     def _join_stages(self) -> dict[tuple[int, int], State]:
@@ -114,25 +131,33 @@ class RankFiles:
             require(any(pair[0] == tp for pair in pairs), self._missing_rank(tp, 0, 0))
         stages = [self._ranks[pairs[0][0], pp, pairs[0][1]] for pp in range(self.pp)]
         order = list(itertools.product(range(len(stages[0].chunks)), range(self.pp)))
-        if len(stages[0].chunks) == 2 and "decoder.final_layernorm.weight" in stages[0].chunks[1]:
+        if len(stages[0].chunks) == 2 and f"{FINAL_NORM}weight" in stages[0].chunks[1]:
             order[self.pp :] = reversed(order[self.pp :])  # MindSpeed's dualpipev runs back.
         states: dict[tuple[int, int], State] = {pair: {} for pair in pairs}
         counter = itertools.count()
         for virtual, pp in order:
             ranks = {(tp, ep): self._ranks[tp, pp, ep] for tp, ep in pairs}
             keys = itertools.chain(*(rank.chunks[virtual] for rank in ranks.values()))
-            numbers = {local: next(counter) for local in names.layer_numbers(keys)}
+            numbers = {local: next(counter) for local in layer_numbers(keys)}
             for pair, rank in ranks.items():
                 for key, array in rank.chunks[virtual].items():
-                    states[pair].setdefault(names.renumbered(key, numbers), array)
+                    states[pair].setdefault(renumbered(key, numbers), array)
         return states
+
+    def _compare_embeddings(self) -> None:
+        """Training keeps the copy beside multi-token prediction equal, but a converter need not."""
+        tp, _, ep = min(self._ranks)
+        chunks = (chunk for pp in range(self.pp) for chunk in self._ranks[tp, pp, ep].chunks)
+        copies = [chunk[EMBEDDING] for chunk in chunks if EMBEDDING in chunk]
+        if not all(np.array_equal(copies[0], copy) for copy in copies[1:]):
+            notice(f"{self.source}: the stages' copies of {EMBEDDING} differ; the first is used")
 
     def _missing_rank(self, tp: int, pp: int, ep: int) -> str:
         name = rank_folder(tp, pp if self.pp > 1 else None, ep if self.ep > 1 else None)
         return f"{self.source} lacks {name}; copy the folders of all nodes into one place"
 
     def vocab_size(self) -> int:
-        return sum(len(np.atleast_1d(shard)) for shard in self._shards(names.EMBEDDING))
+        return sum(len(np.atleast_1d(shard)) for shard in self._shards(EMBEDDING))
 
     def tensors(
         self, config: ModelConfig, placement: Callable[[], Placement]
@@ -141,16 +166,20 @@ class RankFiles:
         shards = {key: self._shards(key) for key in self.keys if not experts.is_expert(key)}
         expert_shards = 1
         if stored := [key for key in self.keys if experts.is_expert(key)]:
-            moe = next(config.branches(MoEConfig), None)
+            moe = next(iter(branches_of(config, MoEConfig)), None)
             if moe is None:
                 raise InputError(f"{self.source} has {stored[0]}, but the flags have no experts")
-            layout = self._expert_layout(moe, config.hidden_size, stored, placement)
-            shards |= self._expert_shards(moe, config.hidden_size, layout)
+            width = moe.latent or config.hidden_size
+            layout = self._expert_layout(moe, width, stored, placement)
+            shards |= self._expert_shards(moe, width, layout)
             expert_shards = layout.shards_per_expert
         shapes = {key: self._merged_shape(key, parts) for key, parts in shards.items()}
+        for key, parts in shards.items():
+            if parts[0].shape[:1] == (names.latent_rows(config, key),):
+                shards[key], shapes[key] = parts[:1], parts[0].shape
 
         def read(key: str) -> np.ndarray:
-            parts, axis = shards[key], names.sharded_axis(key)
+            parts, axis = shards[key], sharded_axis(key)
             return parts[0] if axis is None or len(parts) == 1 else np.concatenate(parts, axis)
 
         return Tensors(self.source, shapes, read), self.tp, expert_shards
@@ -173,7 +202,7 @@ class RankFiles:
             len(forms) == 1,
             f"{self.source}: the ranks disagree on {key}: {sorted(forms)}; restore their files",
         )
-        sharded = names.sharded_axis(key)
+        sharded = sharded_axis(key)
         return tuple(
             n * len(parts) if axis == sharded else n for axis, n in enumerate(parts[0].shape)
         )
@@ -218,7 +247,7 @@ class RankFiles:
                 views = experts.unpacked(key, array, moe, layout, hidden, self.source)
                 for prefix, local, matrix, weight in views:
                     require(local < len(own), f"{self.source} has the unexpected tensor {key}")
-                    merged_key = names.expert_key(prefix, own[local], matrix)
+                    merged_key = expert_key(prefix, own[local], matrix)
                     slices.setdefault(merged_key, {})[shard_index] = weight
         return {key: [parts[i] for i in sorted(parts)] for key, parts in slices.items()}
 

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable
 
 from jaxmodel.formats.megatron.flag_table import SECTIONS, Flag
+from jaxmodel.formats.megatron.stacks import GPT_MODULES, MAMBA_MODULES, REFUSED_MODULES
 from jaxmodel.formats.megatron.unsupported_flags import NO_EFFECT, REFUSED
 
 _HEAD = """# Megatron and MindSpeed flags
@@ -47,8 +48,10 @@ def markdown() -> str:
         for flag in flags
         for value, reason in flag.refused.items()
     ]
-    spec = ("--spec", "any module but those of the Mamba stacks and `qwen3_spec`")
-    lines += ["", "## Refused", "", *_by_reason([*REFUSED.items(), *values, spec])]
+    known = ", ".join(f"`{module}`" for module in (*MAMBA_MODULES, *GPT_MODULES))
+    specs = [(f"--spec {module}", reason) for module, reason in REFUSED_MODULES.items()]
+    specs.append(("--spec", f"any other module but {known}"))
+    lines += ["", "## Refused", "", *_by_reason([*REFUSED.items(), *values, *specs])]
     return "\n".join(lines)
 
 

@@ -29,26 +29,30 @@ def position_type(flags: Flags) -> str:
     named = flags.position_embedding_type  # Marks it as read: scripts often give both.
     kind = "rope" if flags.use_rotary_position_embeddings else named
     require(
-        kind == "rope" or not flags.no_position_embedding,
-        "--no-position-embedding goes only with rope; use --position-embedding-type none",
+        kind != "learned_absolute" or not flags.no_position_embedding,
+        "--no-position-embedding goes only with rope or none; give --position-embedding-type",
     )
     return kind
 
 
-def read_rope(flags: Flags, head_dim: int) -> RopeConfig | None:
+def read_rope(flags: Flags, head_dim: int, *, latent: bool = False) -> RopeConfig | None:
     if position_type(flags) != "rope":
         return None
     width = _width(flags, head_dim)
-    scaling = _scaling(flags, width)
+    scaling = _scaling(flags, width, latent=latent)
     glm = flags.use_glm_rope
     require(
         not (glm and isinstance(scaling, YarnScaling | LongRopeScaling)),
         f"--use-glm-rope cannot go with --rope-scaling-type {flags.rope_scaling_type}, whose "
         "magnitude upstream drops there; use --rotary-interleaved",
     )
+    base, interleaved = rotary_base(flags), flags.rotary_interleaved or glm
+    return RopeConfig(base=base, width=width, interleaved=interleaved, scaling=scaling)
+
+
+def rotary_base(flags: Flags) -> float:
     require(flags.rotary_base > 1, f"--rotary-base must exceed 1, not {flags.rotary_base}")
-    interleaved = flags.rotary_interleaved or glm
-    return RopeConfig(base=flags.rotary_base, width=width, interleaved=interleaved, scaling=scaling)
+    return flags.rotary_base
 
 
 def _width(flags: Flags, head_dim: int) -> int:
@@ -67,7 +71,7 @@ def _width(flags: Flags, head_dim: int) -> int:
     return width
 
 
-def _scaling(flags: Flags, width: int) -> Scaling | None:
+def _scaling(flags: Flags, width: int, *, latent: bool) -> Scaling | None:
     kind, linear = flags.rope_scaling_type, flags.rotary_seq_len_interpolation_factor
     active = {
         "--rope-scaling-type": kind,
@@ -87,7 +91,10 @@ def _scaling(flags: Flags, width: int) -> Scaling | None:
     if kind == "llama3":
         return _llama3(flags)
     if kind == "yarn":
-        return _yarn(flags)
+        original = flags.needed(_ORIGINAL, "--rope-scaling-type yarn")
+        factor = flags.rope_scaling_factor if latent else _yarn_factor(flags, original)
+        mscales = flags.rope_scaling_mscale, flags.rope_scaling_mscale_all_dim
+        return yarn_scaling(flags, factor, original, *mscales, "--rope-scaling-mscale")
     return _longrope(flags, width) if kind == "longrope" else None
 
 
@@ -106,9 +113,9 @@ def _llama3(flags: Flags) -> Llama3Scaling:
         )
 
 
-def _yarn(flags: Flags) -> YarnScaling:
-    by = "--rope-scaling-type yarn"
-    original, longest = flags.needed(_ORIGINAL, by), flags.needed("max_position_embeddings", by)
+def _yarn_factor(flags: Flags, original: int) -> float:
+    """MindSpeed reads `--rope-scaling-factor` only in latent attention."""
+    longest = flags.needed("max_position_embeddings", "--rope-scaling-type yarn")
     require(
         original <= longest,
         f"--rope-scaling-original-max-position-embeddings ({original}) must be at most "
@@ -120,10 +127,16 @@ def _yarn(flags: Flags) -> YarnScaling:
             f"--rope-scaling-factor {flags.rope_scaling_factor:g} has no effect on yarn: as "
             f"upstream, the factor is {longest} / {original} = {factor:g}"
         )
+    return factor
+
+
+def yarn_scaling(
+    flags: Flags, factor: float, original: int, top: float, bottom: float, top_flag: str
+) -> YarnScaling:
+    """Yarn whose magnitude is the ratio of the gains at the mscales `top` and `bottom`."""
     gain = YarnScaling.gain
-    top, bottom = flags.rope_scaling_mscale, flags.rope_scaling_mscale_all_dim
     magnitude = gain(factor, top) / gain(factor, bottom)
-    require(magnitude > 0, f"--rope-scaling-mscale {top} leaves no positive magnitude; raise it")
+    require(magnitude > 0, f"{top_flag} {top} leaves no positive magnitude; raise it")
     return YarnScaling(
         factor=factor,
         original_length=original,

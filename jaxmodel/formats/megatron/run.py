@@ -14,8 +14,9 @@ from jaxmodel.config import (
 )
 from jaxmodel.config.training import Remat
 from jaxmodel.formats.megatron.flags import Flags, errors_as_flags
-from jaxmodel.formats.megatron.model import read_model
+from jaxmodel.formats.megatron.model import branches_of, read_model
 from jaxmodel.formats.megatron.parallelism import read_mesh
+from jaxmodel.formats.megatron.stacks import is_mindspeed
 from jaxmodel.formats.megatron.vocabulary import end_of_document, tokenizer_source
 from jaxmodel.support.errors import notice, require
 from jaxmodel.support.files import local_path
@@ -42,6 +43,7 @@ def read_run(flags: Flags, *, devices: int | None = None, launch: bool = False) 
         "counted across micro-batches; use aux_loss, with which its checkpoints load too",
     )
     model = read_model(flags)
+    _check_training(flags, model)
     mesh, replicas = read_mesh(flags, model, devices)
     if launch:
         for key in ("seq_length", "max_position_embeddings", "micro_batch_size", "lr"):
@@ -52,26 +54,55 @@ def read_run(flags: Flags, *, devices: int | None = None, launch: bool = False) 
             flags.needed("save_interval", "--save")
     if flags.fix_router:
         notice("--fix-router is a benchmark mode of MindSpeed; real routing is used")
+    if flags.given("seq_aux") and _balances_sequences(model):
+        notice(
+            "--seq-aux trains seq_aux_loss, which evens the load within each sequence; MindSpeed "
+            "miscounts that loss in some releases, and ignores the flag under some routers"
+        )
     train = _train(flags, model, replicas)
     config = RunConfig(
         model=model,
         train=train,
         optimizer=_optimizer(flags, train),
-        data=_data(flags, model, launch),
+        data=_data(flags, model, train.seq_len, launch),
         mesh=mesh,
     )
     _mark_without_effect(flags, config)
     return config
 
 
+def _check_training(flags: Flags, model: ModelConfig) -> None:
+    """Refusals that leave a checkpoint with these flags readable."""
+    require(
+        flags.multi_latent_attention or not flags.given("rope_type") or flags.rope_type == "rope",
+        "--rope-type yarn goes only with --multi-latent-attention; use --rope-scaling-type yarn",
+    )
+    require(
+        not (model.mtp and model.mtp.depth > 1 and model.mtp.after_norm and is_mindspeed(flags)),
+        "--mtp-after-norm is refused for training with --mtp-num-layers above 1: MindSpeed then "
+        "norms the input of the first depth alone; remove it, or train one depth",
+    )
+
+
+def _balances_sequences(model: ModelConfig) -> bool:
+    routers = (moe.router for moe in branches_of(model, MoEConfig))
+    return any(
+        router.balance == "seq_aux_loss"
+        and (router.balance_weight or router.group_weight or router.traffic_weight)
+        for router in routers
+    )
+
+
 def _mark_without_effect(flags: Flags, config: RunConfig) -> None:
     """These flags have a field in the config, which another setting leaves unused."""
     model, optimizer = config.model, config.optimizer
-    rotates = any(attention.rope for attention in model.branches(AttentionConfig))
+    rotates = any(attention.rope for attention in branches_of(model, AttentionConfig))
     if not (rotates or model.learned_positions):
         flags.without_effect("reset_position_ids")
-    if not any(model.branches(MoEConfig)):
+    if not branches_of(model, MoEConfig):
         flags.without_effect("moe_router_load_balancing_type")
+    if not _balances_sequences(model):
+        flags.without_effect("seq_aux")
     if not optimizer.warmup_steps:
         flags.without_effect("lr_warmup_init")
     if optimizer.decay == "constant":
@@ -99,6 +130,8 @@ def _train(flags: Flags, model: ModelConfig, replicas: int) -> TrainConfig:
     require(not (flags.fp16 and flags.bf16), "give --bf16 or --fp16, not both")
     if flags.fp16:
         notice("--fp16 trains in bfloat16, which needs no loss scale")
+    if flags.fp8_format:
+        notice("--fp8-format trains in bfloat16: there are no 8-bit matmuls")
     samples = flags.train_samples
     require(
         samples is None or samples >= batch,
@@ -119,7 +152,7 @@ def _train(flags: Flags, model: ModelConfig, replicas: int) -> TrainConfig:
             seq_len=seq_len,
             accumulation=micro_batches // concurrent,
             seed=flags.seed,
-            dtype="bfloat16" if flags.bf16 or flags.fp16 else "float32",
+            dtype="bfloat16" if flags.bf16 or flags.fp16 or flags.fp8_format else "float32",
             remat=recompute or "none",
             save_every=(flags.given("save") and flags.save_interval) or steps,
             keep=None,
@@ -172,13 +205,19 @@ def _optimizer(flags: Flags, train: TrainConfig) -> OptimizerConfig:
         )
 
 
-def _data(flags: Flags, model: ModelConfig, launch: bool) -> DataConfig:
+def _data(flags: Flags, model: ModelConfig, seq_len: int, launch: bool) -> DataConfig:
     separate = flags.given("train_data_path", "valid_data_path")
     require(
         not (separate and flags.data_path),
         f"give --data-path or {' and '.join(separate)}, not both",
     )
     packed, masked = flags.reset_attention_mask, flags.eod_mask_loss
+    require(
+        not (packed and 0 < flags.fix_sub_seq_length <= seq_len),
+        "--fix-sub-seq-length is refused: it stops attention at fixed intervals, in place of the "
+        "documents' ends, which is not supported; remove it",
+    )
+    flags.without_effect("fix_sub_seq_length")
     positions = (packed or model.learned_positions) and flags.reset_position_ids
     eod_id = None
     if packed or positions or masked:

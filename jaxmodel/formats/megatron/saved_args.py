@@ -8,6 +8,8 @@ from typing import Any
 from jaxmodel.formats import pickles
 from jaxmodel.formats.megatron.flag_table import MODEL_SECTIONS, PARALLELISM, Flag
 from jaxmodel.formats.megatron.flags import FLAGS, Flags, refusal
+from jaxmodel.formats.megatron.latent import MEGATRON_ORIGINAL_LENGTH
+from jaxmodel.formats.megatron.value_types import LAYER_FREQUENCY
 from jaxmodel.support.errors import InputError, notice, require
 
 _MODEL_FLAGS = (
@@ -17,16 +19,15 @@ _MODEL_FLAGS = (
 _RENAMED = {flag.renamed for flag in _MODEL_FLAGS}
 
 # Saved arguments hold every default of a feature that is off, so only these mean that it is on.
-_UNSUPPORTED = """multi_latent_attention multi_head_latent_attention enable_dsa_indexer kv_compress
-    experimental_attention_variant full_attention_interval share_kvstates mtp_num_layers
-    sliding_window window_size interleave_sliding_window no_rope_freq qk_l2_norm softmax_type
-    softmax_scale query_pre_attn_scalar attn_logit_softcapping attention_output_gate
+_UNSUPPORTED = """multi_head_latent_attention enable_dsa_indexer use_sparse_flash_attn kv_compress
+    share_kvstates mtp_spec interleave_sliding_window no_rope_freq qk_l2_norm softmax_type
+    query_pre_attn_scalar attn_logit_softcapping
     geglu quick_geglu gelu_tanh swiglu_limit glu_linear_offset activation_func_clamp_value
     activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
-    post_norm add_rmsnorm_offset input_embeds_norm no_post_layer_norm output_logit_softcapping
+    input_embeds_norm no_post_layer_norm output_logit_softcapping
     apply_residual_connection_post_layernorm enable_mhc enable_mhc_connections
-    wide_residual_num_streams scale_emb scale_depth dim_model_base use_mup add_dense_bias
-    add_output_layer_bias num_zero_experts n_hash_layers moe_num_hash_layers moe_latent_size
+    wide_residual_num_streams use_mup num_zero_experts n_hash_layers moe_num_hash_layers
+    moe_use_norm_before_up_proj
     moe_apply_probs_on_input moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size
     moe_shortcut_connection moe_router_topk_limited_devices moe_router_force_load_balancing
     moe_router_force_biased enable_gpt_oss yaml_cfg heterogeneous_layers_config_path
@@ -46,7 +47,7 @@ _RUNTIME_WORD = re.compile(
     # The settings of features that are refused, or that have weights of their own, when on.
     r"|dsa|csa|g2|compress|mla|mhc|gdp|mup|yarn|relative|quantile|qb|dino|dimension)(_|$)"
 )
-_HARMLESS = {"rope_type", "rotary_scaling_factor", "gated_linear_unit"}
+_HARMLESS = {"gated_linear_unit"}
 
 
 def as_mapping(arguments: object) -> dict[str, Any]:
@@ -71,7 +72,7 @@ def as_argv(values: Mapping[str, Any]) -> list[str]:
             argv += [flag.name, *map(str, value)]
         elif value:
             text = ",".join(map(str, value))
-            argv += [flag.name, f"[{text}]" if key == "moe_layer_freq" else text]
+            argv += [flag.name, f"[{text}]" if flag.value_type is LAYER_FREQUENCY else text]
     return argv
 
 
@@ -93,8 +94,31 @@ def saved_argv(saved: Mapping[str, Any], *, overridden: Flags) -> list[str]:
         )
     if saved.get("fix_router"):
         notice("it was trained with --fix-router, a benchmark mode; real routing is used")
+    if not overridden.given("original_max_position_embeddings"):
+        _require_one_yarn(saved)
     saved = {**saved, **_one_balance_loss(saved)}
+    if saved.get("moe_router_load_balancing_type") == "group_limited_greedy":
+        groups = saved.get("moe_router_num_groups") or saved.get("expert_model_parallel_size")
+        saved = {**saved, "moe_router_num_groups": groups}
     return as_argv({f.key: _value(saved, f) for f in _MODEL_FLAGS if not overridden.given(f.key)})
+
+
+def _require_one_yarn(saved: Mapping[str, Any]) -> None:
+    """Megatron's releases read the same arguments of latent attention in two ways.
+
+    0.12 takes the original length from `max_position_embeddings` and the scores' factor from
+    `mscale`. Only the releases that save the original length are known to do neither.
+    """
+    scaled = saved.get("multi_latent_attention") and saved.get("rotary_scaling_factor", 1) != 1
+    if not scaled or "original_max_position_embeddings" in saved:
+        return
+    length = saved.get("max_position_embeddings")
+    require(
+        length == MEGATRON_ORIGINAL_LENGTH and saved.get("mscale") == saved.get("mscale_all_dim"),
+        "Megatron's releases differ in the yarn that these arguments give; add "
+        f"--original-max-position-embeddings to --megatron-flags ({length} for 0.12, else "
+        f"{MEGATRON_ORIGINAL_LENGTH}), and see docs/megatron.md if the two mscales differ",
+    )
 
 
 def _value(saved: Mapping[str, Any], flag: Flag) -> Any:

@@ -20,15 +20,22 @@ import numpy as np
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.fields import MAX_LAYERS
 from jaxmodel.formats import pickles
-from jaxmodel.formats.megatron import names, saved_args
+from jaxmodel.formats.megatron import saved_args
 from jaxmodel.formats.megatron.experts import Placement
+from jaxmodel.formats.megatron.keys import (
+    EMBEDDING,
+    canonical_key,
+    layer_numbers,
+    renumbered,
+)
 from jaxmodel.formats.tensors import Shape, Tensors
 from jaxmodel.support.errors import InputError, require
 
 METADATA = ".metadata"
 _COMMON_STATE = "common_state/shard_0_1"
 _OPTIMIZER = re.compile(r"(chained_[0-9]+\.)?optimizer\.")
-_SECTIONS = ("z", "x", "B", "C", "dt")
+# Mamba2's sections are z, x, B, C and dt, and the delta rule's are z and the others.
+_SECTIONS = ("query", "key", "value", "z", "x", "B", "C", "dt", "beta", "alpha")
 _CACHED_CHUNKS = 8  # One chunk may hold many experts, which are read in turn.
 
 
@@ -104,10 +111,8 @@ class DistributedFiles:
         self._chunks_at = functools.cache(self._index_chunks)
 
     def vocab_size(self) -> int:
-        require(
-            names.EMBEDDING in self._slices, f"{self.source} lacks the tensor {names.EMBEDDING}"
-        )
-        return self._shape(names.EMBEDDING)[0]
+        require(EMBEDDING in self._slices, f"{self.source} lacks the tensor {EMBEDDING}")
+        return self._shape(EMBEDDING)[0]
 
     def tensors(
         self, config: ModelConfig, placement: Callable[[], Placement]
@@ -137,7 +142,7 @@ class DistributedFiles:
     def _slices_by_key(self) -> dict[str, list[_Slice]]:
         sections: dict[str, dict[int, _Slice]] = {}
         for stored, (shape, _) in self._stored.items():
-            key, order = names.canonical_key(stored) or "", 0
+            key, order = canonical_key(stored) or "", 0
             base, _, section = key.rpartition(".")
             if section in _SECTIONS and base.endswith((".weight", ".bias")):
                 key, order = base, _SECTIONS.index(section)
@@ -152,9 +157,9 @@ class DistributedFiles:
             for index in itertools.product(*map(range, stacked)):
                 merged = functools.reduce(lambda text, i: text.replace("\0", str(i), 1), index, key)
                 sections.setdefault(merged, {})[order] = _Slice(stored, index)
-        numbers = {old: new for new, old in enumerate(names.layer_numbers(sections))}
+        numbers = {old: new for new, old in enumerate(layer_numbers(sections))}
         return {
-            names.renumbered(key, numbers): [parts[order] for order in sorted(parts)]
+            renumbered(key, numbers): [parts[order] for order in sorted(parts)]
             for key, parts in sections.items()
         }
 
@@ -247,9 +252,7 @@ def _read_metadata(path: Path) -> tuple[dict[str, tuple[Shape, list[_Chunk]]], _
                 [chunk(key, block.state) for block in entry.state["chunks"]],
             )
             for key, entry in metadata["state_dict_metadata"].items()
-            if "chunks" in (entry.state or ())
-            and names.canonical_key(key)
-            and not _OPTIMIZER.match(key)
+            if "chunks" in (entry.state or ()) and canonical_key(key) and not _OPTIMIZER.match(key)
         }
         has_common = (_COMMON_STATE, None) in locations
         return weights, location(_COMMON_STATE, None) if has_common else None

@@ -4,11 +4,14 @@ from jaxmodel.formats.megatron.flag_table import Flag
 from jaxmodel.formats.megatron.value_types import NUMBER, TEXT, WORDS, ValueType, choice
 
 
-def _no_effect(reason: str, switches: str = "", words: str = "", numbers: str = "") -> list[Flag]:
+def _no_effect(
+    reason: str, switches: str = "", words: str = "", numbers: str = "", lists: str = ""
+) -> list[Flag]:
     groups: tuple[tuple[str, ValueType | None], ...] = (
         (switches, None),
         (words, TEXT),
         (numbers, NUMBER),
+        (lists, WORDS),
     )
     return [Flag(name, reason, kind) for names, kind in groups for name in names.split()]
 
@@ -31,55 +34,75 @@ NO_EFFECT = (
         --no-bias-swiglu-fusion --no-bias-dropout-fusion --no-persist-layer-norm
         --overlap-grad-reduce --overlap-param-gather --use-cp-send-recv-overlap --tp-comm-overlap
         --use-ascend-coc --coc-fused-kernel --use-ascend-mc2 --use-mc2 --cross-entropy-loss-fusion
-        --moe-pad-expert-input-to-capacity --moe-router-fusion --ddp-average-in-collective""",
+        --moe-pad-expert-input-to-capacity --moe-router-fusion --ddp-average-in-collective
+        --mla-fa-without-pad --mla-mm-split --mla-fa-divide-qk --mla-up-proj-tp-overlap
+        --enable-mla-absorb --mla-down-proj-fusion --use-triton-gdn --gdn-gated-output-norm-fusion
+        --gdn-pre-gated-delta-rule-fusion --skip-bias-add --jit-compile""",
         """--transformer-impl --attention-backend --shape-order --loss-compute-mode
-        --cross-entropy-fusion-impl""",
-        "--sparse-mode --loss-chunk-size --output-layer-slice-num --ddp-bucket-size",
+        --cross-entropy-fusion-impl --gdn-kernel-backend""",
+        """--sparse-mode --loss-chunk-size --output-layer-slice-num --ddp-bucket-size
+        --padded-base-length""",
     ),
     *_no_effect(
         "`--recompute-granularity` covers every layer, and nothing is swapped to the host",
         """--reuse-fp32-param --swap-attention --swap-optimizer --recompute-activation-function
         --enable-recompute-layers-per-pp-rank --moe-layer-recompute --recompute-norm
-        --distribute-saved-activations --manual-gc --use-cpu-initialization""",
+        --distribute-saved-activations --manual-gc --use-cpu-initialization --recompute-in-advance
+        --recompute-in-bubble --recompute-mla-up-proj --mla-zero-memory --mla-swap-core-attn-out
+        --mtp-mem-efficient-logits --moe-unperm2-mem-optim --moe-unperm2-mem-optim-swap""",
         "--recompute-method --moe-zero-memory",
         """--recompute-num-layers --recompute-activation-function-num-layers --manual-gc-interval
-        --swap-optimizer-times --empty-unused-memory-level""",
+        --swap-optimizer-times --empty-unused-memory-level --recompute-norm-num-layers
+        --moe-zero-memory-num-layers""",
+        lists="--recompute-modules",
+    ),
+    *_no_effect(
+        "`--fp8-format` trains in bfloat16",
+        """--fp8-param-gather --fp8-reuse-quantized-weight --fp8-dot-product-attention
+        --fp8-multi-head-attention --fp8-output-proj --no-fp8-wgrad --first-last-layers-bf16""",
+        "--fp8-recipe --fp8-amax-compute-algo --fp8-quantizer-factory",
+        """--fp8-amax-history-len --fp8-margin --fp8-interval --num-layers-at-start-in-bf16
+        --num-layers-at-end-in-bf16""",
     ),
     *_no_effect(
         "softmaxes, routing, norms, gradients and moments are always float32, with no loss scale",
         """--attention-softmax-in-fp32 --router-gating-in-fp32 --topk-softmax-in-fp32
         --moe-revert-type-after-topk --rmsnorm-weight-in-fp32 --o2-gradient --o2-optimizer
         --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling
-        --grad-reduce-in-bf16""",
+        --grad-reduce-in-bf16 --input-layernorm-in-fp32 --disable-bf16-reduced-precision-matmul""",
         "--moe-router-dtype",
         "--initial-loss-scale --loss-scale --min-loss-scale --loss-scale-window --hysteresis",
     ),
     *_no_effect(
         _PLACEMENT,
-        "--sequence-parallel --tp-2d --kv-head-repeat-before-uly-alltoall --disable-gloo-group",
-        "--context-parallel-algo --fsdp2-config-path --distributed-backend",
-        "--ulysses-degree-in-cp --tp-x --tp-y --distributed-timeout-minutes --local-rank",
+        """--sequence-parallel --tp-2d --kv-head-repeat-before-uly-alltoall --disable-gloo-group
+        --moe-zerc --hccl-group-buffer-adaptive""",
+        """--context-parallel-algo --fsdp2-config-path --distributed-backend --hccl-op-mode
+        --hccl-group-buffer --linear-cp-mode --linear-cp-layout""",
+        """--ulysses-degree-in-cp --tp-x --tp-y --distributed-timeout-minutes --local-rank
+        --cp-window-size --hccl-ep-group-buffer-adaptive-factor""",
     ),
     Flag(
         "--moe-token-dispatcher-type",
         _PLACEMENT,
-        choice("allgather", "alltoall", "alltoall_seq"),
+        choice("allgather", "alltoall", "alltoall_seq", "flex"),
         "allgather",
-        {"flex": "NVIDIA's DeepEP dispatcher"},
     ),
+    Flag("--attention-mask-type", _PLACEMENT, choice("causal", "general")),
+    Flag("--ai-framework", "JAX runs the model", choice("pytorch", "mindspore")),
     *_no_effect(
         _PIPELINE,
-        "--no-overlap-p2p-communication",
-        words="--num-layer-list --schedules-method",
+        "--no-overlap-p2p-communication --variable-seq-lengths --dualpipev-dw-detach",
+        words="--num-layer-list --schedules-method --pipeline-model-parallel-layout",
         numbers="""--num-layers-per-virtual-pipeline-stage --decoder-first-pipeline-num-layers
         --decoder-last-pipeline-num-layers""",
     ),
     *_no_effect(
         _DATA,
         """--no-shared-storage --no-create-attention-mask-in-dataloader --no-mmap-bin-files
-        --tokenizer-not-use-fast""",
+        --tokenizer-not-use-fast --enable-share-memory""",
         "--merge-file --tokenizer-padding-side",
-        "--num-workers --num-dataset-builder-threads",
+        "--num-workers --workers --num-dataset-builder-threads",
     ),
     Flag("--test-data-path", "the test split is never evaluated", WORDS),
     *_no_effect(
@@ -100,56 +123,60 @@ NO_EFFECT = (
         "--wandb-project --wandb-exp-name --wandb-save-dir",
         "--tensorboard-log-interval --tensorboard-queue-size --timing-log-level",
     ),
-    *_no_effect("it goes only with rotary positions, which add none", "--no-position-embedding"),
+    *_no_effect(
+        "upstream's profilers are PyTorch's, NVIDIA's and Ascend's",
+        """--profile --use-pytorch-profiler --profile-with-cpu --profile-with-stack
+        --profile-with-memory --profile-record-shapes --profile-data-simplification""",
+        "--profile-level --profile-export-type --profile-save-path",
+        "--profile-step-start --profile-step-end",
+        "--profile-ranks",
+    ),
+    *_no_effect("only the layers of `gemma2_spec` and `grok_spec` read it", "--post-norm"),
+    *_no_effect("gated attention never has the matrix it removes", "--no-enable-linear-qkv"),
+    *_no_effect("it goes only with positions that add no embedding", "--no-position-embedding"),
     *_no_effect("the loss is always a mean over the step's tokens", "--calculate-per-token-loss"),
     *_no_effect("a benchmark mode; real routing is used", "--fix-router"),
 )
 
 _REFUSED = {
-    "multi-latent attention is not supported": """--multi-latent-attention
-        --multi-head-latent-attention --kv-lora-rank --q-lora-rank --qk-head-dim
-        --qk-pos-emb-head-dim --v-head-dim --mla-* --enable-mla-*""",
+    "give the newer --multi-latent-attention, --qk-head-dim and --qk-pos-emb-head-dim": (
+        "--multi-head-latent-attention --qk-nope-head-dim --qk-rope-head-dim"
+    ),
     "sparse and compressed attention are not supported": """--enable-dsa-indexer --index-*
         --indexer-loss-coeff --use-fused-lightning-indexer* --use-sparse-flash-attn
         --no-use-sparse-c8-indexer --apply-rope-no-in-complex --init-norm-weight-in-fp32
         --kv-compress --compress-* --o-groups --o-lora-rank --original-seq-len --rope-factor
-        --max-batch-size --swiglu-limit --experimental-attention-variant""",
+        --sliding-window-size --max-batch-size --swiglu-limit""",
     "hyper-connections are not supported": """--enable-mhc --enable-mhc-connections --hc-mult
         --use-*-mhc --wide-residual*""",
-    "multi-token prediction is not supported": "--mtp-*",
-    "gated DeltaNet (Qwen3-Next) is not supported": """--full-attention-interval --linear-*
-        --use-triton-gdn --no-enable-linear-qkv""",
-    "Gemma's layers are not supported": """--geglu --gelu-tanh --post-norm --add-rmsnorm-offset
-        --input-embeds-norm --query-pre-attn-scalar --output-logit-softcapping
-        --attn-logit-softcapping""",
+    "multi-token prediction has only its usual block and loss": """--mtp-spec --mtp-hsm --mtp-kd-*
+        --mtp-ce-loss-weight --mtp-kl-loss-weight --mtp-normalize-loss-by-main-tokens
+        --freeze-base-model-for-mtp""",
+    "Kimi's per-channel decay is not supported": "--kda-*",
+    "Gemma's layers are not supported": """--geglu --gelu-tanh --input-embeds-norm
+        --query-pre-attn-scalar --output-logit-softcapping --attn-logit-softcapping
+        --interleave-sliding-window""",
     "Llama 4's layers are not supported": "--no-rope-freq --qk-l2-norm --moe-apply-probs-on-input",
     "gpt-oss's layers are not supported": """--enable-gpt-oss --softmax-type --quick-geglu
         --glu-linear-offset""",
     "clamped activations are not supported": "--activation-func-*clamp-*",
-    "gated or rescaled attention is not supported": "--attention-output-gate --softmax-scale",
     "maximal update parametrisation is not supported": "--use-mup --mup-*",
     "interleaved gate and up rows are not supported": "--moe-*-glu-interleave-size",
-    "latent and shortcut experts are not supported": "--moe-latent-size --moe-shortcut-*",
+    "shortcut experts are not supported": "--moe-shortcut-*",
+    "a norm after latent experts is not supported": "--moe-use-norm-before-up-proj",
     "only flags can describe the layers": "--yaml-cfg --heterogeneous-layers-config-*",
     "a stack without its final norm is not supported": "--no-post-layer-norm",
-    "sliding-window attention is not supported": """--sliding-window --sliding-window-size
-        --interleave-sliding-window --window-size --window-attn-skip-freq""",
     "ALiBi is not supported": "--square-alibi-mask --fill-neg-inf",
-    "MiniCPM's scaling is not supported": "--scale-emb --scale-depth --dim-model-base",
     "cross-layer attention is not supported": "--cla-share-factor --share-kvstates",
-    "Phi-3.5-MoE's biases are not supported": "--add-dense-bias --add-output-layer-bias",
     "this router is not supported": """--num-zero-experts --n-hash-layers
-        --moe-device-level-aux-loss-coeff --moe-comm-aux-loss-coeff --moe-num-hash-layers
+        --moe-num-hash-layers
         --moe-router-topk-limited-devices --moe-router-force-*""",
-    "upstream computes this loss wrongly; use --moe-router-load-balancing-type seq_aux_loss": (
-        "--seq-aux"
-    ),
+    "no load is counted across layers; use aux_loss": "--use-global-aux-loss",
     "post-norm residuals are not supported": "--apply-residual-connection-post-layernorm",
     "the legacy model classes are not supported": "--use-legacy-models --openai-gelu",
-    "8-bit training is not supported; use --bf16": "--fp8-*",
     "the batch size and the weight decay are constant, and there is one learning rate": """
-        --rampup-batch-size --start-weight-decay --end-weight-decay --weight-decay-incr-style
-        --decoupled-*""",
+        --rampup-batch-size --step-batch-size-schedule --start-weight-decay --end-weight-decay
+        --weight-decay-incr-style --decoupled-*""",
     "instruction data and LoRA are not supported here; see jaxmodel train --init": """
         --is-instruction-dataset --stage --prompt-type --lora-*""",
     "name the weights with --load, and the model with its flags": (

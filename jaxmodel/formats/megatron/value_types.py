@@ -67,6 +67,13 @@ def _layer_frequency(word: str) -> int | list[int]:
         raise ValueError(word) from None
 
 
+def _window(word: str) -> tuple[int, int]:
+    before, after = (int(part) for part in word.strip("()").split(","))
+    if not -1 <= before < 2**31 - 1 or after:
+        raise ValueError(word)
+    return before, after
+
+
 TEXT = ValueType("a word", str)
 WORDS = ValueType("one or more words", str, many=True)
 SIZE = _within(int, 1, MAX_SIZE, f"a whole number from 1 to {MAX_SIZE}")
@@ -81,4 +88,5 @@ RATE = _within(float, 0, 1 - 2**-53, "a number from 0 to below 1")
 COUNTS = _listed(COUNT, "whole numbers joined by commas")
 FACTORS = _listed(POSITIVE, "numbers above 0 joined by commas")
 SPLIT = ValueType("up to three shares such as 969,30,1, the first above 0", _split)
+WINDOW = ValueType("the tokens before a query and 0 after it, such as 127,0", _window)
 LAYER_FREQUENCY = ValueType("a whole number, or a list such as [0]*3+[1]*5", _layer_frequency)

@@ -44,6 +44,18 @@ def gmm(rows, weights, counts, trans_b):
     return torch.cat([run @ w for run, w in zip(rows.split(counts.tolist()), weights, strict=True)])
 
 
+class Attention(torch.nn.Module):
+    """Upstream's plain attention cannot take values that are narrower than the keys."""
+
+    def __init__(self, softmax_scale, **_):
+        super().__init__()
+        self.scale = softmax_scale
+
+    def forward(self, q, k, v, mask, **_):
+        scores = torch.einsum("tbhd,sbhd->bhts", q, k).masked_fill(mask, -torch.inf) * self.scale
+        return torch.einsum("bhts,sbhd->tbhd", scores.softmax(-1), v).flatten(2)
+
+
 def without_cuda():
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda: None
@@ -94,12 +106,16 @@ def hybrid_spec():
 def build(job):
     from megatron.core import mpu
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.models.gpt.gpt_layer_specs import (
+        get_gpt_decoder_block_spec,
+        get_gpt_mtp_block_spec,
+    )
     from megatron.core.models.mamba import MambaModel
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
     activation = functional.silu if job["config"].get("gated_linear_unit") else functional.gelu
-    config = TransformerConfig(
+    latent = job["config"].get("multi_latent_attention")
+    config = (MLATransformerConfig if latent else TransformerConfig)(
         **job["config"] | {"expert_model_parallel_size": 1},
         activation_func=activation,
         use_cpu_initialization=True,
@@ -115,10 +131,14 @@ def build(job):
     if "hybrid_override_pattern" in job["model"]:
         return MambaModel(config, hybrid_spec(), **job["model"], **ends, parallel_output=False)
     spec = get_gpt_decoder_block_spec(config, False, normalization=config.normalization)
-    return GPTModel(config, spec, **job["model"], **ends, parallel_output=False)
+    for layer in spec.layer_specs if latent else ():
+        layer.submodules.self_attention.submodules.core_attention = Attention
+    mtp = get_gpt_mtp_block_spec(config, spec, False)
+    return GPTModel(config, spec, **job["model"], **ends, parallel_output=False, mtp_block_spec=mtp)
 
 
 def forward(chunks, tokens, hidden_size):
+    """On the last stage: the logits of each depth of multi-token prediction, then the model's."""
     from megatron.core import mpu
 
     batch, length = tokens.shape
@@ -128,9 +148,15 @@ def forward(chunks, tokens, hidden_size):
             hidden = torch.empty(length, batch, hidden_size)
             dist.recv(hidden, mpu.get_pipeline_model_parallel_prev_rank())
             model.set_input_tensor(hidden)
-        out = model(tokens, torch.arange(length).expand(batch, -1), mask)
+        logits, options = [], {}
         if model.post_process:
-            return out
+            model.output_layer.register_forward_hook(lambda *call, to=logits: to.append(call[2][0]))
+        if getattr(model, "mtp_process", False):
+            model.compute_language_model_loss = lambda labels, _: torch.zeros(labels.shape)
+            options = {"labels": tokens}
+        out = model(tokens, torch.arange(length).expand(batch, -1), mask, **options)
+        if model.post_process:
+            return torch.stack(logits).transpose(1, 2)
         dist.send(out.contiguous(), mpu.get_pipeline_model_parallel_next_rank())
 
 

@@ -11,6 +11,10 @@ _COMMON = """--hidden-size 12 --ffn-hidden-size 20 --num-attention-heads 8 --kv-
     --attention-dropout 0 --max-position-embeddings 16 """
 _MODERN = "--normalization RMSNorm --disable-bias-linear --swiglu "
 
+_LATENT = f"""{_COMMON} {_MODERN} --num-layers 2 --position-embedding-type rope --qk-layernorm
+    --multi-latent-attention --kv-lora-rank 10 --qk-head-dim 5 --qk-pos-emb-head-dim 4
+    --v-head-dim 3 """
+
 FLAGS = {
     "gpt2": _COMMON + "--num-layers 4 --no-bias-gelu-fusion",
     "moe": _COMMON
@@ -24,6 +28,23 @@ FLAGS = {
     + """--spec megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec --num-layers 4
     --hybrid-override-pattern M*-M --mamba-head-dim 3 --mamba-num-groups 4 --mamba-state-dim 5
     --position-embedding-type none""",
+    "latent": _LATENT
+    + """--q-lora-rank 14 --rotary-scaling-factor 4 --mscale 0.7 --mscale-all-dim 0.7
+    --original-max-position-embeddings 16 --mtp-num-layers 2 --num-experts 4 --moe-ffn-hidden-size 4
+    --moe-layer-freq [0,1] --untie-embeddings-and-output-weights""",
+    "latent-lite": _LATENT + "--rope-type rope --mtp-num-layers 1",
+    "delta": _COMMON
+    + _MODERN
+    + """--num-layers 2 --position-embedding-type rope --attention-output-gate --add-qkv-bias
+    --experimental-attention-variant gated_delta_net --linear-attention-freq 2 --qk-layernorm
+    --linear-num-key-heads 2 --linear-num-value-heads 6 --linear-key-head-dim 5
+    --linear-value-head-dim 3 --linear-conv-kernel-dim 3 --mtp-num-layers 1""",
+    "nemotron": _COMMON
+    + _MODERN
+    + """--hybrid-layer-pattern M*G*/*E/*E --mamba-head-dim 3 --mamba-num-groups 4
+    --mamba-state-dim 5 --position-embedding-type none --num-experts 4 --moe-ffn-hidden-size 4
+    --moe-latent-size 7 --n-shared-experts 2 --linear-num-key-heads 2 --linear-num-value-heads 2
+    --linear-key-head-dim 5 --linear-value-head-dim 3 --window-size 3,0""",
 }
 MODELS = {name: model_config(flags.split()) for name, flags in FLAGS.items()}
 

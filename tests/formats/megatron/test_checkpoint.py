@@ -248,7 +248,7 @@ _FC2 = "decoder.layers.0.mlp.experts.local_experts.1.linear_fc2.weight"
         ("01_000_000", lambda s: s["model"].update({_QKV: torch.ones(2, 2)}), "disagree on .*qkv"),
         ("01_000_000", lambda s: s.update(iteration=5), "different saves"),
         ("00_000_000", lambda s: s.pop("model"), "no 'model'"),
-        ("*", lambda s: vars(s["args"]).update(sliding_window=64), "--sliding-window"),
+        ("*", lambda s: vars(s["args"]).update(qk_l2_norm=True), "--qk-l2-norm"),
         ("*", lambda s: vars(s["args"]).update(kv_channels=3), "linear_qkv.weight has the shape"),
         ("*", lambda s: vars(s["args"]).update(num_experts=6), "--num-experts"),
         ("*", lambda s: vars(s["args"]).update(untie_embeddings_and_output_weights=False), "untie"),

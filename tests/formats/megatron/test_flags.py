@@ -79,7 +79,7 @@ def test_syntax():
     [
         (GPT + "--num-layer 2", "did you mean '--num-layers'"),
         (GPT + "--swig", "unknown flag '--swig'"),
-        (GPT + "--a --geglu --b --post-norm", "--geglu --post-norm are refused.*'--a'.*'--b'"),
+        (GPT + "--a --geglu --b --gelu-tanh", "--geglu --gelu-tanh are refused.*'--a'.*'--b'"),
         ("--nproc_per_node 8 --node-rank 0 pretrain_gpt.py " + GPT, "--node-rank .* torchrun's"),
         (GPT + "--data-path a \N{EM DASH}swiglu", "write plain hyphens"),
         (GPT + "--no-position-embedding", "goes only with rope"),
@@ -87,11 +87,11 @@ def test_syntax():
         (GPT + "--lr", "--lr needs"),
         (GPT + "--lr nan", "--lr needs"),
         (GPT + "--swiglu true", "--swiglu is a switch"),
-        (GPT + "--mla-fa-without-pad", "--mla-fa-without-pad .*multi-latent"),
-        (GPT + "--mtp-num-layers 1", "multi-token"),
+        (GPT + "--enable-dsa-indexer", "--enable-dsa-indexer is refused: sparse"),
+        (GPT + "--spec a.gemma2_spec layer_spec --post-norm", "gemma2_spec' is refused: Gemma"),
+        (GPT + "--reset-attention-mask --fix-sub-seq-length 16", "--fix-sub-seq-length is refused"),
         (GPT + "--position-embedding-type alibi", "alibi is refused"),
         (GPT + "--spec os.path join", "--spec 'os.path' is refused"),
-        (MOE + "--seq-aux", "seq_aux_loss"),
         ("--num-layers 2", "--hidden-size"),
         (GPT.replace("--vocab-size 300", ""), "--vocab-size"),
         (GPT + "--num-attention-heads 5", "--num-attention-heads"),
@@ -109,7 +109,6 @@ def test_syntax():
         (GPT + "--data-path a --train-data-path b", "--train-data-path"),
         (GPT + f"{TP} 8", "--num-attention-heads"),
         (GPT + f"{PP} 3", "--num-layers"),
-        (GPT + f"{PP} 2 --num-layer-list 1,2", "--num-layer-list"),
         (GPT + f"{EP} 2", "--num-experts"),
         (MINDSPEED + f"{TP} 4", "--mamba-num-groups"),
         (MINDSPEED + "--mamba-head-dim 7", "--mamba-head-dim"),
@@ -117,14 +116,12 @@ def test_syntax():
         (MINDSPEED + f"--hybrid-override-pattern M|M|MM {PP} 2", "3 segments"),
         (GPT + "--num-experts 4", "--disable-bias-linear"),
         (MOE + f"{EP} 3", EP),
-        (MOE + f"{TP} 2", "--sequence-parallel"),
         (MOE + "--moe-router-topk 9", "--moe-router-topk"),
         (MOE + "--moe-router-topk 1", "--moe-router-pre-softmax"),
         (MOE + "--moe-router-group-topk 1", "--moe-router-num-groups"),
         (MOE + "--moe-router-group-topk 1 --moe-router-num-groups 3", "--moe-router-num-groups"),
         (MOE + "--moe-router-enable-expert-bias", "sigmoid"),
         (MOE + f"{BALANCE} sinkhorn --moe-aux-loss-coeff 0.1", "--moe-aux-loss-coeff"),
-        (MOE + "--moe-pad-expert-input-to-capacity", "--moe-expert-capacity-factor"),
         (MOE + "--n-shared-experts 1 --moe-shared-expert-intermediate-size 7", "--n-shared"),
         (MOE + "--moe-layer-freq [1,0]", "--moe-layer-freq"),
         (MOE + "--moe-layer-freq [len('x')]*4", "--moe-layer-freq"),
@@ -133,7 +130,6 @@ def test_syntax():
         (EXTEND + "--moe-permutation-async-comm", "--moe-grouped-gemm"),
         (EXTEND + COMPANIONS + "--moe-expert-capacity-factor 1", "--moe-expert-capacity-factor"),
         (EXTEND + COMPANIONS + "--moe-shared-expert-overlap", "--moe-shared-expert-overlap"),
-        (SPLIT + COMPANIONS + "--moe-alltoall-overlap-comm", "--moe-token-dispatcher-type"),
     ],
 )
 def test_errors_name_the_flag(flags, message):
@@ -150,6 +146,31 @@ def test_flags_without_effect_are_reported_once():
     assert notices(GPT) == []
     assert "real routing" in notices(MOE + "--fix-router")[0]
     assert "bfloat16" in notices(GPT + "--fp16")[0]
+
+
+@pytest.mark.parametrize(
+    ("base", "flags"),
+    [
+        (GPT + f"{PP} 2 ", "--num-layer-list 1,2"),
+        (GPT + f"{PP} 2 ", "--num-layers-per-virtual-pipeline-stage 3"),
+        (GPT, "--ai-framework mindspore --profile --profile-ranks 0 1 --post-norm"),
+        (GPT, "--fix-sub-seq-length 16"),
+        (GPT + "--reset-attention-mask ", "--fix-sub-seq-length 65"),
+        (MOE + f"{TP} 2 ", "--moe-pad-expert-input-to-capacity --moe-alltoall-overlap-comm"),
+        (MOE + "--n-shared-experts 1 ", "--moe-shared-expert-overlap"),
+        (EXTEND + COMPANIONS, "--moe-alltoall-overlap-comm --moe-token-dispatcher-type flex"),
+    ],
+)
+def test_a_flag_without_effect_refuses_nothing(base, flags):
+    assert run(base + flags) == run(base)
+    names = [word for word in flags.split() if word.startswith("--")]
+    assert notices(base + flags)[-1].endswith(" ".join(names))
+
+
+def test_eight_bits_train_in_bfloat16():
+    flags = GPT + "--fp8-format e4m3 --fp8-recipe mxfp8"
+    assert run(flags) == run(GPT + "--bf16")
+    assert "--fp8-format trains in bfloat16" in notices(flags)[0]
 
 
 @pytest.mark.parametrize(
@@ -263,6 +284,13 @@ def test_tokenizer_files_give_the_vocabulary(tmp_path):
 _WORDS = ("0", "1", "2", "3", "8", "-1", "0.5", "1e-300", "1e30", "inf", "1,2", "[1]*4", "M*E-", "")
 
 
+_LAYERS = (
+    MOE + "--multi-latent-attention --rotary-scaling-factor 4 --mtp-num-layers 1",
+    MOE + "--full-attention-interval 2 --window-size 3,0 --window-attn-skip-freq 4",
+    MINDSPEED + "--hybrid-override-pattern M*-*/*- --window-size 3,0",
+)
+
+
 @st.composite
 def _flag(draw):
     flag = draw(st.sampled_from([flag for flag in FLAGS.values() if "token" not in flag.name]))
@@ -273,7 +301,7 @@ def _flag(draw):
 
 
 @settings(max_examples=400)
-@given(st.sampled_from([GPT, MOE, MINDSPEED, SPLIT]), st.lists(_flag(), max_size=4))
+@given(st.sampled_from([GPT, MOE, MINDSPEED, SPLIT, *_LAYERS]), st.lists(_flag(), max_size=4))
 def test_any_flags_give_a_config_or_an_input_error(base, extra):
     words = [*base.split(), "--position-embedding-type=rope", *(w for flag in extra for w in flag)]
     try:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -46,17 +47,45 @@ _EXPERTS = {
     "moe_router_topk_scaling_factor": 1.5,
 }
 _MAMBA = {"mamba_head_dim": 3, "mamba_num_groups": 4, "mamba_state_dim": 5}
+_LATENT = _MODERN | {
+    "num_layers": 2,
+    "num_query_groups": 8,
+    "multi_latent_attention": True,
+    "qk_layernorm": True,
+    "mtp_loss_scaling_factor": 0.1,
+    "kv_lora_rank": 10,
+    "qk_head_dim": 5,
+    "qk_pos_emb_head_dim": 4,
+    "v_head_dim": 3,
+}
+_DEEPSEEK = {
+    "q_lora_rank": 14,
+    "rotary_scaling_factor": 4,
+    "max_position_embeddings": 16,
+    "mscale": 0.7,
+    "mscale_all_dim": 0.7,
+    "mtp_num_layers": 2,
+    "num_moe_experts": 4,
+    "moe_ffn_hidden_size": 4,
+    "moe_layer_freq": [0, 1],
+}
+_LITE = {"q_lora_rank": None, "rope_type": "rope", "rotary_scaling_factor": 1, "mtp_num_layers": 1}
+_ROPE = {"position_embedding_type": "rope"}
 _TIED = {"share_embeddings_and_output_weights": True}
 THEIRS = {
     "gpt2": (_COMMON, _TIED),
     "moe": (_MODERN | _EXPERTS, {"position_embedding_type": "rope", "rotary_percent": 0.67}),
     "hybrid": (_MODERN | _MAMBA, _TIED | {"hybrid_override_pattern": "M*-M"}),
+    "latent": (_LATENT | _DEEPSEEK, _ROPE),
+    "latent-lite": (_LATENT | _LITE, _ROPE | _TIED),
 }
 CASES = {
     "gpt2-virtual": ("gpt2", {"tp": 2, "pp": 2, "virtual_stages": 2}),
     "moe-sequential": ("moe", {"tp": 2, "pp": 2, "ep": 2}),
     "moe-grouped": ("moe", {"tp": 2, "ep": 2, "expert_form": "grouped"}),
     "hybrid": ("hybrid", {"tp": 2, "pp": 2}),
+    "latent": ("latent", {"tp": 2, "pp": 2, "for_trainer": "megatron"}),
+    "latent-lite": ("latent-lite", {"tp": 2}),
 }
 TOKENS = np.random.default_rng(0).integers(28, size=(3, 10))
 
@@ -108,6 +137,7 @@ def _unfused(saved):
     def key_of(key):
         key = key.replace("mixer.in_proj.layer_norm_", "norm.")
         key = key.replace("self_attention.linear_qkv.layer_norm_", "input_layernorm.")
+        key = re.sub(r"linear_(q|kv)_up_proj\.layer_norm_", r"\1_layernorm.", key)
         return key.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
 
     models = [name for name in saved if name.startswith("model")]
@@ -119,7 +149,19 @@ def test_upstream_computes_our_logits_from_our_shards(ran, case):
     twin = torch_bridge.Model.from_stored(random_stored(MODELS[CASES[case][0]]), device="cpu")
     with torch.no_grad():
         logits = twin(torch.from_numpy(TOKENS)).logits
-    assert_close(logits, np.load(ran / case / "logits.npy"), 1e-5)
+    assert_close(logits, np.load(ran / case / "logits.npy")[-1], 1e-5)
+
+
+@pytest.mark.parametrize("case", ["latent", "latent-lite"])
+def test_upstream_computes_our_multi_token_prediction(ran, case):
+    twin = torch_bridge.Model.from_stored(random_stored(MODELS[case]), device="cpu")
+    *depths, _ = np.load(ran / case / "logits.npy")
+    assert len(depths) == twin.config.mtp.depth
+    with torch.no_grad():
+        out = twin(torch.from_numpy(TOKENS))
+        for depth, theirs in enumerate(depths, 1):
+            out = twin.draft(out.aux["mtp_input"][:, :-1], TOKENS[:, depth:], depth=depth)
+            assert_close(out.logits, theirs[:, :-depth], 1e-5)
 
 
 @pytest.mark.parametrize("case", CASES)

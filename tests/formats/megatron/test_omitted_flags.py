@@ -11,6 +11,7 @@ BASE = """--num-layers 2 --hidden-size 16 --num-attention-heads 2 --padded-vocab
     --disable-bias-linear --no-bias-gelu-fusion --position-embedding-type rope --qk-layernorm
     --max-position-embeddings 64 --num-experts 4 --moe-layer-freq 2
     --moe-router-load-balancing-type aux_loss """
+LATENT = "--multi-latent-attention"
 YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 16"
 
 
@@ -28,6 +29,16 @@ def refused(loaded, launched):
         ("", "--apply-layernorm-1p"),
         ("", "--embedding-multiplier-scale 3"),
         ("", "--output-multiplier-scale 3"),
+        ("", "--scale-emb 12"),
+        ("", "--scale-depth 1.4"),
+        ("", "--dim-model-base 4"),
+        ("", "--sliding-window 8"),
+        ("", "--window-size 8,0 --window-attn-skip-freq 2"),
+        ("", "--softmax-scale 0.1"),
+        (LATENT, "--enable-mla-scale-kv-lora"),
+        (LATENT, "--rotary-scaling-factor 4 --mscale-all-dim 1"),
+        ("", "--moe-router-load-balancing-type sparsemixer_topk"),
+        ("", "--moe-router-load-balancing-type pai_megatron_aux_loss"),
         ("", "--rotary-percent 0.5"),
         ("", "--rotary-base 500"),
         ("", "--rotary-interleaved"),
@@ -54,6 +65,7 @@ def test_a_flag_may_be_added_and_not_left_out(both, flags):
         ("--moe-router-topk 3", "--moe-router-topk 2"),
         ("--rotary-percent 0.5", "--rotary-percent 1"),
         ("--moe-expert-capacity-factor 1.5", ""),
+        ("--mtp-num-layers 1", ""),
     ],
 )
 def test_a_flag_at_its_default_counts_and_a_capacity_may_go(loaded, launched):

@@ -74,7 +74,7 @@ _ARGUMENTS = {
     "moe_router_topk_limited_devices": (None, 2),
     "quick_geglu": (False, True),
     "attn_logit_softcapping": (None, 50.0),
-    "window_size": (None, (127, 0)),
+    "moe_use_norm_before_up_proj": (False, True),
     "heterogeneous_layers_config_path": (None, "layers.json"),
 }
 
