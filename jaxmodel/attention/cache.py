@@ -90,7 +90,7 @@ def _expanded(latents: Array, key_matrix: Array, value_matrix: Array) -> tuple[A
     return jnp.concatenate([up(key_matrix), shared], -1), up(value_matrix)
 
 
-def query_order(ids: Int[Array, "batch seq"] | None, shape: tuple[int, int]) -> Array:
+def query_order(ids: Int[Array, "batch seq"] | None, shape: tuple[int, ...]) -> Array:
     """Each query's index in the call, or `NEVER` past its row's first document.
 
     A query sees a cached slot if this is below the slot's reach.

@@ -77,11 +77,11 @@ def general_attention(
     )
 
     @jax.checkpoint
-    def attend(q: QueryBlock, start: Array, first: Array, *seen: Any) -> Array:
+    def attend(q: QueryBlock, start: Array, first: Array, k: Array, v: Array, ids: Any) -> Array:
         def drop(part: int) -> Callable[[Array], Array] | None:
             return (lambda weights: dropout(weights, 2 * start + part)) if dropout else None
 
-        total = _causal_softmax(window, q, start, first, *seen, drop=drop(0))
+        total = _causal_softmax(window, q, start, first, k, v, ids, drop(0))
         if cached:
             keys, values, reach = cached
             own = jnp.take(order, start + jnp.arange(q.shape[3]), axis=1, mode="clip")
@@ -134,7 +134,7 @@ def _causal_softmax(
     window: int | None,
     q: QueryBlock,
     start: Array,
-    first: Array,
+    first: Array | int,
     k: Array,
     v: Array,
     ids: Array | None,

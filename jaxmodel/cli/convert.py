@@ -22,7 +22,7 @@ _WRITE_OPTIONS = {
     "blackmamba": ("safetensors",),
     "megatron": (
         *("tp", "pp", "ep", "virtual_stages"),
-        *("expert_form", "tp_extend_ep", "for_trainer"),
+        *("expert_form", "tp_extend_ep", "mla_mm_split", "for_trainer"),
     ),
 }
 
@@ -88,6 +88,7 @@ def _parser() -> Parser:
     add("--virtual-stages", type=positive_int, metavar="N", help="model chunks in a stage (1)")
     add("--expert-form", choices=get_args(Form), help="how a rank stores its experts")
     add("--tp-extend-ep", action="store_true", help="whole experts over tp x ep")
+    add("--mla-mm-split", action="store_true", help="latent attention as that flag splits it")
     add("--for-trainer", choices=get_args(Trainer), help="whose key names to use")
     return parser
 

@@ -80,8 +80,8 @@ def _table(description: dict[str, Any], config: ModelConfig) -> str:
         size = sum(spec.size for spec in branch_specs(config, branch).values() if spec.trainable)
         rows.append((f"  {count} x {branch.kind}", f"{branch.summary()}; {size:,} parameters each"))
     if mtp := config.mtp:
-        size = f"{description['mtp_parameters']:,} more parameters"
-        rows.append(("multi-token", f"depth {mtp.depth}: {mtp.pattern}; {size}"))
+        more = f"{description['mtp_parameters']:,} more parameters"
+        rows.append(("multi-token", f"depth {mtp.depth}: {mtp.pattern}; {more}"))
     rows.append(("converts to", ", ".join(description["converts_to"])))
     rows.append(("as hf", ", ".join(description["hf_families"]) or description["hf_obstacle"]))
     width = max(len(label) for label, _ in rows) + 2

@@ -54,6 +54,8 @@ class DataConfig(Config):
         eod_id: The token that ends a document; the tokenizer's by default.
         reset_attention: No state or attention crosses the end of a document.
         reset_positions: Positions restart with each document.
+        segment_length: With `reset_attention`, state and attention stop after every so many
+            tokens of a row, in place of the ends of documents. Positions still follow those.
         mask_eod_loss: No loss where the input token ends a document.
     """
 
@@ -64,10 +66,14 @@ class DataConfig(Config):
     eod_id: Count | None = None
     reset_attention: bool = True
     reset_positions: bool = True
+    segment_length: Length | None = None
     mask_eod_loss: bool = False
 
     def _validate(self) -> None:
         require(self.split[0] > 0, f"split {self.split} leaves nothing to train on")
+        require(
+            self.reset_attention or not self.segment_length, "segment_length needs reset_attention"
+        )
 
 
 class TrainConfig(Config):

@@ -37,7 +37,9 @@ def to_example(row: Row, config: DataConfig, *, masked: bool = False) -> Example
     indices = np.arange(len(starts), dtype=np.int32)
     if masked:
         example["mask"] = indices < len(indices) - row.padding
-    if config.reset_attention:
+    if config.segment_length:
+        example["segment_ids"] = indices // config.segment_length
+    elif config.reset_attention:
         example["segment_ids"] = np.cumsum(starts, dtype=np.int32)
     if config.reset_positions:
         example["positions"] = indices - np.maximum.accumulate(indices * starts)

@@ -115,7 +115,8 @@ def open_data(
             "validation data, or none, so that the split holds some out"
         )
 
-    packing = (config.reset_attention, config.reset_positions, config.mask_eod_loss)
+    packing: tuple = (config.reset_attention, config.reset_positions, config.mask_eod_loss)
+    packing += (config.segment_length,) if config.segment_length else ()
     identity = [source.digest() for source in sources], [p.corpus.token_count for p in train]
     fingerprint = hashlib.sha256(f"{identity} {packing}".encode()).hexdigest()[:32]
     reasons = tuple(dict.fromkeys(corrections))

@@ -149,6 +149,10 @@ def sum_over(x: Array, axis: int) -> Array:
     return dot(jnp.ones((*x.shape[:-2], 1, x.shape[-2])), x)[..., 0, :]
 
 
+def spread(x: Array, size: int) -> Array:
+    return einsum("...,i->...i", x, jnp.ones(size))
+
+
 def weighted_sum(x: Array, weights: Array, axis: int) -> Array:
     if axis == -1:
         return einsum("...mn,...n->...m", x, weights)

@@ -139,6 +139,7 @@ class Tuning(NamedTuple):
         mamba2_tile: The scan takes rows and heads in tiles whose state has this many entries.
         delta_tile: The same for the delta rule.
         lanes: They take this many of those at once.
+        whole_inverse: The largest matrix that the delta rule inverts without cutting it up.
         kv_block: Attention reads its cache this many slots at a time.
         gathered_per_expert: With at most this many routed rows for each expert, and at most
             `gathered_rows` in all, each row reads its own expert and nothing is sorted.
@@ -149,6 +150,7 @@ class Tuning(NamedTuple):
     delta_chunk: int = 64
     mamba2_tile: float = float("inf")
     delta_tile: float = float("inf")
+    whole_inverse: float = float("inf")
     lanes: int = 1
     kv_block: int = 1024
     gathered_per_expert: int = 1
@@ -160,7 +162,9 @@ TUNING = {
         mamba2_chunk=64,  # 32 and 128 are no faster.
         mamba1_chunk=32,
         mamba2_tile=2**17,  # A chunk's arrays then stay in the cache.
-        delta_tile=2**16,
+        delta_chunk=32,
+        delta_tile=2**17,
+        whole_inverse=16,
         lanes=2,
         kv_block=256,
         gathered_per_expert=3,

@@ -22,6 +22,15 @@ def sum_over(x: Float[Array, "..."], axis: Axis, platform: str) -> Float[Array, 
     return cpu.sum_over(x, axis) if _on_cpu(x, platform) else x.sum(axis)
 
 
+def spread(x: Float[Array, "*b"], size: int, platform: str) -> Float[Array, "*b size"]:
+    """`x` repeated along a new last axis, with `sum_over` as its gradient."""
+    return (
+        cpu.spread(x, size)
+        if _on_cpu(x, platform)
+        else jnp.broadcast_to(x[..., None], (*x.shape, size))
+    )
+
+
 def weighted_sum(
     x: Float[Array, "*b m n"], weights: Float[Array, "*b _"], axis: Axis, platform: str
 ) -> Float[Array, "*b _"]:

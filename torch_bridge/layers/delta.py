@@ -40,7 +40,8 @@ class GatedDelta(Mixer[DeltaConfig]):
         log_decay = -params["A_log"].exp() * F.softplus(dt.float() + params["dt_bias"])
         operands = q, k, v, log_decay, beta.float().sigmoid()
         if state is not None and call.seq == 1 and call.mask is None:
-            y, final = self.ops.delta_step(*(part.squeeze(1) for part in operands), state["scan"])
+            q, k, v, log_decay, beta = (part.squeeze(1) for part in operands)
+            y, final = self.ops.delta_step(q, k, v, log_decay, beta, state["scan"])
             y = y.unsqueeze(1)
         else:
             y, final = self.ops.delta_scan(

@@ -86,7 +86,7 @@ class Rope:
     def _read_scaling(
         self, settings: Settings, rope: Settings, max_positions: int
     ) -> Scaling | None:
-        names = ("default", "longrope", "su", "yarn") if self.phi3 else _TYPES
+        names: tuple[str, ...] = ("default", "longrope", "su", "yarn") if self.phi3 else _TYPES
         names = ("default", "longrope") if self.phimoe else names
         kind = rope.choice(rope.spelled("rope_type", "type"), names, "default")
         original = rope.length(_ORIGINAL, max_positions)

@@ -297,7 +297,7 @@ DATA = (
     Flag("--data-cache-path", "where text is kept as tokens, and large orders of samples", TEXT),
     Flag("--reset-attention-mask", "neither attention nor Mamba state crosses a document's end"),
     Flag("--reset-position-ids", "positions restart; rotary ones need the flag above too"),
-    Flag("--fix-sub-seq-length", "refused where it would replace those ends by fixed ones",
+    Flag("--fix-sub-seq-length", "attention stops at this interval, in place of those ends",
          NUMBER, -1),
     Flag("--eod-mask-loss", "no loss where the input token ends a document"),
     Flag("--eod-id", "jaxmodel's own: stands in for the tokenizer's end of document", COUNT),

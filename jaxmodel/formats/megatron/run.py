@@ -212,12 +212,10 @@ def _data(flags: Flags, model: ModelConfig, seq_len: int, launch: bool) -> DataC
         f"give --data-path or {' and '.join(separate)}, not both",
     )
     packed, masked = flags.reset_attention_mask, flags.eod_mask_loss
-    require(
-        not (packed and 0 < flags.fix_sub_seq_length <= seq_len),
-        "--fix-sub-seq-length is refused: it stops attention at fixed intervals, in place of the "
-        "documents' ends, which is not supported; remove it",
-    )
-    flags.without_effect("fix_sub_seq_length")
+    fixed = flags.fix_sub_seq_length
+    if not (packed and 0 < fixed <= seq_len):
+        fixed = None
+        flags.without_effect("fix_sub_seq_length")
     positions = (packed or model.learned_positions) and flags.reset_position_ids
     eod_id = None
     if packed or positions or masked:
@@ -238,6 +236,7 @@ def _data(flags: Flags, model: ModelConfig, seq_len: int, launch: bool) -> DataC
         eod_id=eod_id,
         reset_attention=packed,
         reset_positions=positions,
+        segment_length=fixed,
         mask_eod_loss=masked,
     )
 

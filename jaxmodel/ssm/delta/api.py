@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxmodel.config.branches.delta import DeltaImplementation
 from jaxmodel.ops.dots import einsum
 from jaxmodel.ops.kernels import choose, tuning
-from jaxmodel.ops.sums import sum_over
+from jaxmodel.ops.sums import spread, sum_over
 from jaxmodel.sharding import target_platform
 from jaxmodel.sharding.shards import on_shards, shard_axes, shard_count
 from jaxmodel.ssm.arguments import check_chunk_size, check_floating, check_shapes, document_starts
@@ -102,7 +102,7 @@ def gated_delta_rule(
 def _with_length(x: Array, length: float, dtype: jnp.dtype, platform: str) -> Array:
     x = x.astype(jnp.float32)
     factor = length * jax.lax.rsqrt(sum_over(jnp.square(x), -1, platform) + _NORM_EPS)
-    return (x * factor[..., None]).astype(dtype)
+    return (x * spread(factor, x.shape[-1], platform)).astype(dtype)
 
 
 def _scan_shard(

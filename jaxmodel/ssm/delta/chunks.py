@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmodel.ops.dots import dot, inner
+from jaxmodel.ops.kernels import tuning
 from jaxmodel.ops.sums import sum_over
 from jaxmodel.ssm.carry import MatrixSpan
 from jaxmodel.ssm.decays import Decays, log_decay_gradient
@@ -52,7 +53,7 @@ class Chunk(NamedTuple):
             x.mT[..., None] for x in (tokens.beta, decays.from_start, decays.to_end)
         )
         overlaps = jnp.where(jnp.tri(size, k=-1, dtype=bool), kk * pairs, 0)
-        inverse = unit_lower_inverse(beta * overlaps)
+        inverse = unit_lower_inverse(beta * overlaps, tuning(platform).whole_inverse)
         return cls(q, k, v, beta, from_start, to_end, pairs, qk * pairs, overlaps, inverse)
 
     @property

@@ -12,8 +12,22 @@ from jaxtyping import Array, Float
 from jaxmodel.ops.dots import dot
 
 
-def unit_lower_inverse(lower: Float[Array, "*b t t"]) -> Float[Array, "*b t t"]:
-    """`(I + lower)⁻¹` in float32, from the part of `lower` that is below its diagonal."""
+def unit_lower_inverse(lower: Float[Array, "*b t t"], whole: float) -> Float[Array, "*b t t"]:
+    """`(I + lower)⁻¹` in float32, from the part of `lower` that is below its diagonal.
+
+    Matrices up to the size `whole` are multiplied with their zeros, which suits a matrix unit.
+    Larger ones are cut into their blocks, which spares a CPU most of the work.
+    """
+    size, half = lower.shape[-1], lower.shape[-1] // 2
+    if size <= whole or size % 2:
+        return _masked_doubling(lower)
+    blocks = jnp.stack([lower[..., :half, :half], lower[..., half:, half:]])
+    first, second = unit_lower_inverse(blocks, whole)
+    corner = -dot(dot(second, lower[..., half:, :half]), first)
+    return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
+
+
+def _masked_doubling(lower: Array) -> Array:
     size = lower.shape[-1]
     rows, columns = np.indices((size, size))
 
@@ -21,7 +35,7 @@ def unit_lower_inverse(lower: Float[Array, "*b t t"]) -> Float[Array, "*b t t"]:
         block = rows // width
         return jnp.where((block % 2 == 1) & (columns // width == block - 1), lower, 0)
 
-    inverse = np.eye(size, dtype=np.float32) - corners(1)
+    inverse = jnp.eye(size) - corners(1)
     for level in range(1, (size - 1).bit_length()):
         inverse -= dot(dot(inverse, corners(2**level)), inverse)
     return inverse

@@ -89,7 +89,6 @@ def test_syntax():
         (GPT + "--swiglu true", "--swiglu is a switch"),
         (GPT + "--enable-dsa-indexer", "--enable-dsa-indexer is refused: sparse"),
         (GPT + "--spec a.gemma2_spec layer_spec --post-norm", "gemma2_spec' is refused: Gemma"),
-        (GPT + "--reset-attention-mask --fix-sub-seq-length 16", "--fix-sub-seq-length is refused"),
         (GPT + "--position-embedding-type alibi", "alibi is refused"),
         (GPT + "--spec os.path join", "--spec 'os.path' is refused"),
         ("--num-layers 2", "--hidden-size"),

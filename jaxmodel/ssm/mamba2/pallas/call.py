@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from jaxmodel.ops.padding import pad_to_multiple
-from jaxmodel.ssm.mamba2.chunks import Decays
+from jaxmodel.ssm.decays import Decays
 from jaxmodel.ssm.mamba2.pallas import kernels
 from jaxmodel.ssm.mamba2.reference import HeadState, Output, Skip, Tokens
 
@@ -53,7 +53,7 @@ def _factors(platform: str, tokens: Tokens, size: int) -> tuple[Array, Array]:
     """
     batch, length, heads = tokens.step.shape
     chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[2:]), tokens)
-    decays = Decays.of(platform, chunks)
+    decays = Decays.of(platform, chunks.log_decay, chunks.resets)
     rows = (chunks.step, decays.total.mT, decays.from_start, decays.to_end)
     factors = jnp.stack([row.reshape(batch, length, heads).mT for row in rows], axis=2)
     documents = jnp.zeros(batch * length) if decays.documents is None else decays.documents
