@@ -24,7 +24,7 @@ def test_allocation_equals_megatron(row):
 
 @pytest.mark.parametrize("row", TABLES["pattern_parsing"]["examples"], ids=lambda r: r["pattern"])
 def test_patterns_parse_as_in_megatron_without_its_newer_symbols(row):
-    if "error" in row or not row["pattern"] or set(row["pattern"]) & set("+G/"):
+    if "error" in row or not row["pattern"] or set(row["pattern"]) & set("+/"):
         with pytest.raises(ValueError, match="pattern"):
             ModelConfig(pattern=row["pattern"], hidden_size=64)
     else:

@@ -189,7 +189,12 @@ FAMILIES = {
     | _rope(mrope_section=[1, 1, 0]),
     "deepseek_v2": _LATENT
     | _GROUPED
-    | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "mlp_bias": True}
+    | {
+        "q_lora_rank": None,
+        "kv_lora_rank": 8,
+        "topk_method": "group_limited_greedy",
+        "mlp_bias": True,
+    }
     | _rope("yarn", **_YARN),
     "deepseek_v3": _LATENT | _GROUPED | {"v_head_dim": 13} | _rope("yarn", **_YARN),
     "glm4_moe": _BLOCKS

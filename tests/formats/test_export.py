@@ -115,7 +115,7 @@ def test_the_tiny_preset_exports_with_its_tokenizer(tmp_path):
         (model("MM", norm={"eps": 1e-6}), "mamba2.norm_eps is 1e-05"),
         (model("M*-"), "attention.rope is set"),
         (model("*E", moe={"router": {"capacity_factor": 1}}), "moe.router.capacity_factor"),
-        (model("*E", moe={"shared": {}, "shared_gate": True}), "moe.shared_gate is true"),
+        (model("*E", moe={"latent": 8}), "moe.latent is 8"),
     ],
 )
 def test_the_setting_in_the_way_is_named(config, setting, tmp_path):

@@ -49,6 +49,8 @@ def cpu_forms(traced, platform):
     # Ours has one float32 matmul and its two gradients: the router's, with 8 experts.
     text = "".join(f for f in text.split("func.func") if not f.startswith(" private @_splash"))
     dots = re.findall(r"dot_general .* : (\(.*xf32>.*\) -> \S*)", text)
+    # The delta rule's inverse, of a chunk of 64, is float32 on purpose.
+    dots = [types for types in dots if not re.match(r"\(tensor<[\dx]*64x64xf32>", types)]
     if len(dots) > 3 or not all(re.search(r"[<x]8x(256x)?f32>", types) for types in dots):
         found.add("float32 matmul")
     return found
@@ -92,6 +94,7 @@ def test_a_tpu_keeps_only_the_gradient_rules_that_save_memory_or_belong_to_a_ker
     assert ours == {
         "moe/permutation.py",
         "moe/grouped/megablox.py",
+        "ssm/delta/xla.py",
         "ssm/mamba1/xla.py",
         "ssm/mamba2/pallas/call.py",
         "ssm/mamba2/xla.py",

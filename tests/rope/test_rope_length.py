@@ -118,10 +118,11 @@ def test_a_pin_that_changes_nothing_gets_a_notice(load):
         load(STORED / "model-v1", rope_length=9)
 
 
-def test_a_sliding_window_still_limits_dynamic_scaling(tmp_path):
+def test_dynamic_scaling_keeps_a_window_past_its_original_length(tmp_path):
     keys = {"rope_parameters": DYNAMIC, "sliding_window": 70, "head_dim": 4}
     build("mixtral", **keys).save_pretrained(tmp_path)
-    assert formats.open_model(tmp_path).config.max_length == 70
+    config = formats.open_model(tmp_path).config
+    assert (config.max_length, config.attention.window) == (None, 70)
 
 
 def as_version_1(folder, **changes):

@@ -1,5 +1,6 @@
 """The gated delta rule and its gradients against a float64 recurrence."""
 
+import functools
 import re
 
 import jax
@@ -143,7 +144,9 @@ def test_the_gradient_keeps_the_inputs_and_one_state_for_each_chunk():
     def kept(length):
         shapes = [(1, length, 2, 32)] * 2 + [(1, length, 4, 16)] + [(1, length, 4)] * 2
         inputs = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-        residuals = jax.eval_shape(lambda *x: jax.vjp(gated_delta_rule, *x)[1], *inputs)
+        residuals = jax.eval_shape(
+            lambda *x: jax.vjp(functools.partial(gated_delta_rule, chunk_size=64), *x)[1], *inputs
+        )
         return sum(leaf.size for leaf in jax.tree.leaves(residuals))
 
     # q and k before and after their norm, v, and a few values for each head.

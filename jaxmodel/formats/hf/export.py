@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.config.compare import differences
 from jaxmodel.formats.hf import deepseek, delta, hybrid, mamba, transformer
 from jaxmodel.formats.hf.family import Family
@@ -36,6 +36,12 @@ class Attempt:
     obstacles: tuple[str, ...] = ()
     distance: int = 0
 
+    @property
+    def cost(self) -> tuple[bool, int]:
+        """A family that is named for its experts is the last choice for a model without any."""
+        dense = not any(self.config.branches(MoEConfig))
+        return dense and self.family.model_type.endswith("moe"), len(self.changes)
+
 
 def attempt(config: ModelConfig, family: Family) -> Attempt:
     kinds = {branch.kind for branch in config.distinct_branches}
@@ -64,7 +70,7 @@ def choose_family(config: ModelConfig, family: str | None = None, origin: object
         raise InputError(f"there is no family {family!r}; {suggestion(family, FAMILIES)}")
     attempts = [attempt(config, FAMILIES[name]) for name in ([family] if family else FAMILIES)]
     if fitting := [a for a in attempts if not a.obstacles]:
-        return min(fitting, key=lambda a: (a.family.model_type != origin, len(a.changes)))
+        return min(fitting, key=lambda a: (a.family.model_type != origin, *a.cost))
     opening = "this family cannot" if family else "no Hugging Face family can"
     raise InputError(f"{opening} express the model: {_reasons(attempts)}")
 
@@ -72,7 +78,7 @@ def choose_family(config: ModelConfig, family: str | None = None, origin: object
 def fitting_families(config: ModelConfig) -> tuple[list[str], str | None]:
     """The families that can express the model, the nearest first, or else why none can."""
     attempts = [attempt(config, family) for family in FAMILIES.values()]
-    fitting = sorted((a for a in attempts if not a.obstacles), key=lambda a: len(a.changes))
+    fitting = sorted((a for a in attempts if not a.obstacles), key=lambda a: a.cost)
     if not fitting:
         return [], f"no Hugging Face family: {_reasons(attempts)}"
     return [a.family.model_type for a in fitting], None

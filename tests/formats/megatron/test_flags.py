@@ -3,11 +3,13 @@ import math
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxmodel.config import MeshConfig, MoEConfig, count_parameters
+from jaxmodel.data.rows import Row, to_example
 from jaxmodel.formats.megatron import model_config, reference, run_config
 from jaxmodel.formats.megatron.flag_table import SECTIONS
 from jaxmodel.formats.megatron.flags import FLAGS, refusal
@@ -30,6 +32,14 @@ BALANCE = "--moe-router-load-balancing-type"
 
 def run(text, **options):
     return run_config(text.split(), **options)
+
+
+def test_fixed_intervals_cut_attention_while_positions_follow_the_documents():
+    flags = "--reset-attention-mask --reset-position-ids --eod-id 0 --fix-sub-seq-length 4"
+    zeros = np.zeros(9)
+    example = to_example(Row(zeros, zeros, zeros, np.arange(9) == 5), run(GPT + flags).data)
+    assert example["segment_ids"].tolist() == [0, 0, 0, 0, 1, 1, 1, 1, 2]
+    assert example["positions"].tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 2]
 
 
 def notices(text):

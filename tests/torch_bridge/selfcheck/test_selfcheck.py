@@ -86,8 +86,8 @@ def test_a_faulty_plain_operator_gets_no_switch(ascend, only, capsys, monkeypatc
 
 
 def test_an_operator_without_a_sample_is_an_error(monkeypatch):
-    monkeypatch.setattr(Operators, "delta_scan", staticmethod(torch.cumsum), raising=False)
-    with pytest.raises(NotImplementedError, match="add a sample of delta_scan"):
+    monkeypatch.setattr(Operators, "running_sum", staticmethod(torch.cumsum), raising=False)
+    with pytest.raises(NotImplementedError, match="add a sample of running_sum"):
         samples(torch.bfloat16)
 
 
