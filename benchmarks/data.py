@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Row
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 from jaxmodel.data import batches, load_data
 from jaxmodel.data.blend import Blend
 

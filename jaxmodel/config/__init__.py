@@ -11,10 +11,12 @@ from jaxmodel.config.branches import (
 from jaxmodel.config.branches.latent import LatentConfig
 from jaxmodel.config.branches.router import RouterConfig
 from jaxmodel.config.counts import count_parameters, flops_per_token
+from jaxmodel.config.data import DataConfig
 from jaxmodel.config.mesh import MeshConfig
 from jaxmodel.config.model import LayerConfig, ModelConfig
 from jaxmodel.config.mtp import MTPConfig
 from jaxmodel.config.norm import NormConfig
+from jaxmodel.config.optimizer import OptimizerConfig
 from jaxmodel.config.patterns import allocate_pattern
 from jaxmodel.config.presets import preset
 from jaxmodel.config.rope import (
@@ -26,7 +28,8 @@ from jaxmodel.config.rope import (
     YarnScaling,
 )
 from jaxmodel.config.specs import InitConfig
-from jaxmodel.config.training import DataConfig, OptimizerConfig, RunConfig, TrainConfig
+from jaxmodel.config.training import RunConfig, TrainConfig
+from jaxmodel.config.tuning import LoraConfig
 
 __all__ = [
     "AttentionConfig",
@@ -39,6 +42,7 @@ __all__ = [
     "LinearScaling",
     "Llama3Scaling",
     "LongRopeScaling",
+    "LoraConfig",
     "MLPConfig",
     "MTPConfig",
     "Mamba1Config",

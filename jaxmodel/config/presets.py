@@ -14,9 +14,10 @@ from jaxmodel.config.branches.router import RouterConfig
 from jaxmodel.config.model import LayerConfig, ModelConfig
 from jaxmodel.config.mtp import MTPConfig
 from jaxmodel.config.norm import NormConfig
+from jaxmodel.config.optimizer import OptimizerConfig
 from jaxmodel.config.rope import RopeConfig
 from jaxmodel.config.specs import InitConfig
-from jaxmodel.config.training import OptimizerConfig, RunConfig, TrainConfig
+from jaxmodel.config.training import RunConfig, TrainConfig
 from jaxmodel.support.errors import InputError, suggestion
 
 BYTE_VOCAB_SIZE = 260

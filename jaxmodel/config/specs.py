@@ -63,6 +63,10 @@ class WeightSpec:
         outputs: The axes of the channels that it gives.
         top_k: If set, the first axis counts experts, of which a token passes through this many.
         float32: It keeps that type in a 16-bit model.
+        routes: It chooses experts or weighs them, so by default it gets no adapter.
+        trainable: Gradients apply to it. Otherwise its branch updates it by a rule of its own.
+        frozen: This run leaves it as it is.
+        adapter_scale: If it has an adapter, the factor on that.
     """
 
     shape: tuple[int, ...]
@@ -73,7 +77,14 @@ class WeightSpec:
     outputs: tuple[str, ...]
     top_k: int | None = None
     float32: bool = False
+    routes: bool = False
     trainable: bool = True
+    frozen: bool = False
+    adapter_scale: float | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.trainable and not self.frozen
 
     @property
     def size(self) -> int:
@@ -140,7 +151,7 @@ class WeightTable:
         init: Init | None = None,
         **traits: Any,
     ) -> None:
-        """A matrix and, if asked for, its bias. The traits are `experts` and `float32`."""
+        """A matrix and, if asked for, its bias. The traits are `experts`, `float32` and `routes`."""
         init = init or self.linear_init(math.prod(inputs.values()), "embed" in outputs)
         self._add(name, inputs | outputs, init, "matrix", inputs, outputs, **traits)
         if bias:

@@ -5,11 +5,14 @@ import tomllib
 from typing import Any, Literal, Self
 
 from jaxmodel.config.base import Config
-from jaxmodel.config.fields import Count, Length, NonNegative, Positive, Rate, Size
+from jaxmodel.config.data import DataConfig
+from jaxmodel.config.fields import Count, Length, Positive, Size
 from jaxmodel.config.mesh import MeshConfig
 from jaxmodel.config.model import ModelConfig
+from jaxmodel.config.optimizer import OptimizerConfig
 from jaxmodel.config.overlay import overlaid
 from jaxmodel.config.patterns import SYMBOLS
+from jaxmodel.config.tuning import LoraConfig, Tuning
 from jaxmodel.support.errors import InputError, notice, require
 from jaxmodel.support.files import PathLike, read_text, require_version
 
@@ -18,83 +21,35 @@ CONFIG_VERSION = 2
 Remat = Literal["none", "selective", "full"]
 
 
-class OptimizerConfig(Config):
-    """AdamW with a linear warm-up, a decay and clipping by the global norm.
-
-    Attributes:
-        decay_steps: The step at which the rate reaches `min_lr`; the last step by default.
-        clip_norm: 0 switches clipping off.
-    """
-
-    lr: NonNegative = 3e-4
-    min_lr: NonNegative = 0.0
-    warmup_steps: NonNegative = 0
-    warmup_init_lr: NonNegative = 0.0
-    decay: Literal["cosine", "linear", "constant", "inverse_sqrt"] = "cosine"
-    decay_steps: Positive | None = None
-    beta1: Rate = 0.9
-    beta2: Rate = 0.95
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.1
-    clip_norm: NonNegative = 1.0
-
-    def _validate(self) -> None:
-        require(self.min_lr <= self.lr, f"min_lr ({self.min_lr}) must be at most lr ({self.lr})")
-
-
-class DataConfig(Config):
-    """Where the tokens come from, and how documents are packed.
-
-    Attributes:
-        paths: Text files, folders of them, JSON Lines or `.bin/.idx` prefixes, written as for
-            Megatron's `--data-path`: either paths alone, or a weight before each.
-        split: The shares of training, validation and test.
-        valid_paths: Validation data of its own; then all of `paths` is for training.
-        tokenizer: "bytes", a folder or a hub id. Unset, it is the initial model's, or bytes.
-        eod_id: The token that ends a document; the tokenizer's by default.
-        reset_attention: No state or attention crosses the end of a document.
-        reset_positions: Positions restart with each document.
-        segment_length: With `reset_attention`, state and attention stop after every so many
-            tokens of a row, in place of the ends of documents. Positions still follow those.
-        mask_eod_loss: No loss where the input token ends a document.
-    """
-
-    paths: tuple[str, ...] = ()
-    split: tuple[NonNegative, NonNegative, NonNegative] = (969, 30, 1)
-    valid_paths: tuple[str, ...] = ()
-    tokenizer: str | None = None
-    eod_id: Count | None = None
-    reset_attention: bool = True
-    reset_positions: bool = True
-    segment_length: Length | None = None
-    mask_eod_loss: bool = False
-
-    def _validate(self) -> None:
-        require(self.split[0] > 0, f"split {self.split} leaves nothing to train on")
-        require(
-            self.reset_attention or not self.segment_length, "segment_length needs reset_attention"
-        )
-
-
 class TrainConfig(Config):
     """The training loop.
 
     Attributes:
+        epochs: If set, the run ends after this many passes over its data, in place of `steps`.
         batch_size: Sequences in one optimiser step, over all devices.
+        batch_ramp: Smaller batches to begin with, as (size, samples): each size holds until that
+            many samples are consumed.
         accumulation: Into how many consecutive parts a step's batch is cut.
-        dtype: What the model computes in. Weights and optimiser state stay float32.
+        dtype: What the model computes in, and holds frozen matrices in. Trained weights and the
+            optimiser's state stay float32.
+        freeze: Globs of the weights that are not trained. See `LoraConfig`.
+        skip_steps: Steps whose data is passed over, with no update.
         remat: What the backward pass recomputes: nothing, all but the weights' matmuls, or all.
         eval_steps: Batches in each validation; 0 switches validation off.
         keep: How many checkpoints are kept; unset keeps all.
     """
 
     steps: Length = 1000
+    epochs: Positive | None = None
     batch_size: Size = 8
+    batch_ramp: tuple[tuple[Size, Count], ...] = ()
     seq_len: Size = 512
     accumulation: Size = 1
     seed: Count = 0
     dtype: Literal["float32", "bfloat16"] = "float32"
     remat: Remat = "none"
+    freeze: tuple[str, ...] = ()
+    skip_steps: tuple[Length, ...] = ()
     save_every: Length = 1000
     keep: Length | None = 3
     eval_every: Length = 100
@@ -106,6 +61,21 @@ class TrainConfig(Config):
             f"accumulation ({self.accumulation}) must divide batch_size ({self.batch_size})",
         )
         require(self.seed < 2**32, f"seed ({self.seed}) must be below 2**32")
+        ends = [0, *(samples for _, samples in self.batch_ramp)]
+        require(
+            ends == sorted(set(ends)), f"the samples in batch_ramp must rise, not be {ends[1:]}"
+        )
+        for size, _ in self.batch_ramp:
+            require(
+                size <= self.batch_size,
+                f"batch_ramp has a batch of {size}, above batch_size ({self.batch_size})",
+            )
+
+    def with_batch_size(self, size: int) -> Self:
+        """The loop at a stage of the ramp, with the fewest parts that take no more memory."""
+        rows = self.batch_size // self.accumulation
+        parts = next(n for n in range(-(-size // rows), size + 1) if size % n == 0)
+        return self.replace(batch_size=size, accumulation=parts, batch_ramp=())
 
 
 class RunConfig(Config):
@@ -117,6 +87,11 @@ class RunConfig(Config):
     optimizer: OptimizerConfig = OptimizerConfig()
     data: DataConfig = DataConfig()
     mesh: MeshConfig = MeshConfig()
+    lora: LoraConfig | None = None
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(lora=self.lora, freeze=self.train.freeze)
 
     @classmethod
     def from_toml(cls, path: PathLike, *, model: ModelConfig | None = None) -> Self:

@@ -10,13 +10,13 @@ from pathlib import Path
 import grain
 import numpy as np
 
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 from jaxmodel.data.blend import Blend, samples_needed
 from jaxmodel.data.chat.packing import ChatRows
 from jaxmodel.data.rows import Example, Row, to_example
 from jaxmodel.data.shuffles import MAX_ORDER_ENTRIES, require_order_fits
 from jaxmodel.data.source import DataSource
-from jaxmodel.data.sources import open_data
+from jaxmodel.data.sources import Splits, open_data
 from jaxmodel.data.windows import Windows
 from jaxmodel.formats.stored import Assets
 from jaxmodel.support.errors import InputError
@@ -49,6 +49,11 @@ class _Sampler:
     vocab_size: int
     seed: int
     cache_dir: Path | None
+
+    def epoch_size(self, source: DataSource) -> float:
+        if source.corpus.loss_mask is not None:
+            return self.epochs(source, None)[1]
+        return (source.corpus.token_count - 1) / self.seq_len
 
     def epochs(self, source: DataSource, planned: int | None) -> tuple[grain.MapDataset[Row], int]:
         """One source's rows, repeated endlessly, and how many make up its planned epochs."""
@@ -135,21 +140,66 @@ def load_data(
     """
     planned = train_samples if planned_samples is None else planned_samples
     require_order_fits(config, seq_len=seq_len, samples=planned)
-    opened = open_data(
+    opened = open_samples(
+        config,
+        seq_len=seq_len,
+        vocab_size=vocab_size,
+        seed=seed,
+        validate=valid_samples > 0,
+        assets=assets,
+        cache_dir=cache_dir,
+        started=started,
+        exclude=exclude,
+    )
+    return opened.ordered(train_samples, valid_samples, planned)
+
+
+@dataclasses.dataclass(frozen=True)
+class Samples:
+    """Data that is tokenized and split, before a run's length puts it in order."""
+
+    splits: Splits
+    _sampler: _Sampler
+
+    @functools.cached_property
+    def epoch(self) -> float:
+        """The samples in one pass over the training data."""
+        return sum(map(self._sampler.epoch_size, self.splits.train))
+
+    def ordered(self, train_samples: int, valid_samples: int, planned: int) -> Data:
+        """See `load_data`."""
+        splits, sampler = self.splits, self._sampler
+        require_order_fits(sampler.config, seq_len=sampler.seq_len, samples=planned)
+        train, valid = sampler.dataset(splits.train, train_samples, planned, "training"), None
+        if splits.valid:
+            valid = sampler.dataset(splits.valid, valid_samples, valid_samples, "validation")
+        return Data(train, valid, splits.assets, splits.fingerprint, splits.corrections)
+
+
+def open_samples(
+    config: DataConfig,
+    *,
+    seq_len: int,
+    vocab_size: int,
+    seed: int,
+    validate: bool,
+    assets: Assets | None,
+    cache_dir: PathLike | None,
+    started: datetime.datetime | None = None,
+    exclude: Sequence[PathLike] = (),
+) -> Samples:
+    """The first half of `load_data`, for a run whose length depends on its data."""
+    splits = open_data(
         config,
         assets or Assets(),
         vocab_size,
-        validate=valid_samples > 0,
+        validate=validate,
         cache_dir=cache_dir,
         started=started,
         exclude=exclude,
     )
     cache = None if cache_dir is None else local_path(cache_dir)
-    sampler = _Sampler(config, seq_len, vocab_size, seed, cache)
-    train, valid = sampler.dataset(opened.train, train_samples, planned, "training"), None
-    if opened.valid:
-        valid = sampler.dataset(opened.valid, valid_samples, valid_samples, "validation")
-    return Data(train, valid, opened.assets, opened.fingerprint, opened.corrections)
+    return Samples(splits, _Sampler(config, seq_len, vocab_size, seed, cache))
 
 
 def batches(

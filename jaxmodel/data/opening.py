@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxmodel.config.data import DataConfig
 from jaxmodel.config.presets import BYTE_VOCAB_SIZE
-from jaxmodel.config.training import DataConfig
 from jaxmodel.data.blend import parse_blend
 from jaxmodel.data.encoding import tokenized
 from jaxmodel.data.indexed import bare_prefix, pair, read_indexed

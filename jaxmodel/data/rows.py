@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 
 Example = dict[str, np.ndarray]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 from jaxmodel.data.blend import parse_blend, samples_needed
 from jaxmodel.data.corpus import split_points
 from jaxmodel.data.indexed import bare_prefix, stated_size

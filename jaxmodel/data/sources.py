@@ -5,7 +5,7 @@ import datetime
 import hashlib
 from collections.abc import Collection, Sequence
 
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 from jaxmodel.data import overlap
 from jaxmodel.data.blend import parse_blend
 from jaxmodel.data.listing import label

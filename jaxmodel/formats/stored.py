@@ -47,6 +47,19 @@ class StoredModel:
         return dataclasses.replace(self, config=pin_rope_length(self.config, rope_length))
 
 
+@dataclasses.dataclass(frozen=True)
+class StoredMoments:
+    """Adam's state. `first(name)` and `second(name)` are laid out as that weight is.
+
+    Attributes:
+        count: The updates that they have taken, for the bias correction.
+    """
+
+    first: Callable[[str], np.ndarray]
+    second: Callable[[str], np.ndarray]
+    count: int
+
+
 def pin_rope_length(config: ModelConfig, rope_length: int) -> ModelConfig:
     """The config with its rotary tables fixed at a length. Dynamic scaling gets that limit.
 

@@ -16,7 +16,7 @@ from jaxmodel.config import ModelConfig
 from jaxmodel.config.compare import Difference, differences
 from jaxmodel.config.overlay import overlaid, stated_keys
 from jaxmodel.config.weights import weight_shapes, weight_specs
-from jaxmodel.formats.stored import StoredModel
+from jaxmodel.formats.stored import StoredModel, StoredMoments
 from jaxmodel.layers.parameters import ArraySpec, random_array
 from jaxmodel.model import Model
 from jaxmodel.support.errors import InputError, notice, require
@@ -49,12 +49,14 @@ class InitialModel:
         unintended: Finds the changes to refuse, because the user did not ask for them.
         progress: Returns the step and the data order at which the weights were saved, if this run
             continues that training.
+        moments: Returns Adam's state at that step, if the run goes on with it.
     """
 
     open: Callable[[], StoredModel]
     names: tuple[str, ...] = ()
     unintended: FindUnintended = left_at_default
     progress: Callable[[], tuple[int, Order] | None] = lambda: None
+    moments: Callable[[], StoredMoments | None] = lambda: None
 
     @classmethod
     def of(

@@ -7,7 +7,7 @@ import json
 import numpy as np
 import tokenizers
 
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 from jaxmodel.data import load_data
 from jaxmodel.data.indexed import write_indexed
 from jaxmodel.formats.stored import Assets

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 from jaxmodel.data.chat.conversations import read_conversation
 from jaxmodel.data.chat.packing import ChatRows
 from jaxmodel.data.chat.samples import chat_samples

@@ -11,7 +11,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 from jaxmodel.data import sources
 from jaxmodel.formats.tokenizer import Tokenizer
 from jaxmodel.support.errors import InputError, Notice

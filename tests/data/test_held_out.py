@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxmodel.cli.main import main
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 from jaxmodel.data import sources
 from jaxmodel.data.listing import list_files
 from jaxmodel.formats.stored import Assets

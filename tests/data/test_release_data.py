@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxmodel.config.training import DataConfig
+from jaxmodel.config.data import DataConfig
 from jaxmodel.data import sources
 from tests.data.helpers import CHATML, bpe_assets, column, load, write_lines, write_pair
 

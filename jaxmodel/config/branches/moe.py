@@ -64,7 +64,7 @@ class MoEConfig(BranchConfig):
 
     def declare_weights(self, table: WeightTable) -> None:
         choices = {"choices": self.experts}
-        table.linear("router", table.embed, choices, self.router.bias, float32=True)
+        table.linear("router", table.embed, choices, self.router.bias, float32=True, routes=True)
         if self.router.expert_bias:
             table.vector("expert_bias", choices, ZEROS, float32=True, trainable=False)
         # The experts' narrow axis is an "embed" too, so that fsdp shards it.
