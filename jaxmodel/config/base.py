@@ -174,4 +174,5 @@ def _checked_scalar(value: Any, hint: Any, name: str) -> Any:
     elif isinstance(value, hint):
         return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    raise InputError(f"{name} must be {wanted.get(hint, f'a {hint.__name__}')}, not {value!r}")
+    other = f"a table of settings, or a {hint.__name__}"
+    raise InputError(f"{name} must be {wanted.get(hint, other)}, not {value!r}")

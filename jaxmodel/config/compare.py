@@ -71,11 +71,18 @@ def all_differences(ours: ModelConfig, theirs: ModelConfig) -> list[Difference]:
     if [x.name for x in ours.mtp_stack] == [x.name for x in theirs.mtp_stack]:
         for pair in zip(ours.mtp_stack, theirs.mtp_stack, strict=True):
             found += () if pair in pairs else comparison.layers(*pair)
-    found = [_with_window_effect(d, ours, theirs) for d in found]
+    found = [_with_window_effect(_with_latent_rewrite(d), ours, theirs) for d in found]
     if comparison.rope_length_matters:
         found = [difference for difference in found if difference.setting != "rope_length"]
         found.append(Difference("rope_length", ours.rope_length, theirs.rope_length))
     return found
+
+
+def _with_latent_rewrite(found: Difference) -> Difference:
+    """Only its norm reads a latent, so scaling the latent's matrix makes up for another epsilon."""
+    if found.setting != "attention.latent.norm.eps":
+        return found
+    return dataclasses.replace(found, rewrite=Rewrite.EITHER_WAY)
 
 
 def _with_window_effect(found: Difference, ours: ModelConfig, theirs: ModelConfig) -> Difference:

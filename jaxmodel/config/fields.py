@@ -56,7 +56,7 @@ class Rewrite(enum.Enum):
 
     SWITCH_ON = "zeros stand in for the part"
     SWITCH_OFF = "the weights are written out in full"
-    EITHER_WAY = "the weights are reordered"
+    EITHER_WAY = "the weights are reordered or rescaled"
 
 
 _Value = TypeVar("_Value")

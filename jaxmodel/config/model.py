@@ -31,7 +31,7 @@ from jaxmodel.config.fields import (
 from jaxmodel.config.mesh import MeshConfig
 from jaxmodel.config.mtp import MTPConfig
 from jaxmodel.config.norm import NormConfig
-from jaxmodel.config.patterns import SYMBOLS, parse_pattern
+from jaxmodel.config.patterns import SYMBOL_OF, SYMBOLS, parse_pattern
 from jaxmodel.config.rope import LengthScaling
 from jaxmodel.config.specs import InitConfig
 from jaxmodel.support.errors import InputError, require
@@ -127,6 +127,8 @@ class ModelConfig(Config):
                     f"{kind} only serves a pattern; with layers, set it in each layer's branches",
                 )
         require(self.max_length or not self.learned_positions, "learned_positions needs max_length")
+        if self.mtp and not self.mtp.pattern:
+            object.__setattr__(self, "mtp", self.mtp.replace(pattern=_last_block(self.stack)))
         self.mtp_stack  # noqa: B018 - resolving the layers checks their sizes
 
     @functools.cached_property
@@ -218,3 +220,11 @@ def _resolved(branch: SomeBranch, hidden_size: int) -> SomeBranch:
         return branch.resolve(hidden_size)
     except InputError as error:
         raise InputError(f"{branch.kind}: {error}") from None
+
+
+def _last_block(stack: tuple[LayerConfig, ...]) -> str:
+    """The default pattern of multi-token prediction. It has only kinds that the stack has."""
+    branches = [branch for layer in stack for branch in layer.branches if branch.kind in SYMBOL_OF]
+    last = {branch.mixes_tokens: SYMBOL_OF[branch.kind] for branch in branches}
+    attends = any(branch.kind == "attention" for branch in branches)
+    return ("*" if attends else last.get(True, "")) + last.get(False, "")

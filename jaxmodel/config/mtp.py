@@ -20,7 +20,9 @@ class MTPConfig(Config):
     depth before it, through the model's own embedding and head. It never changes the logits.
 
     Attributes:
-        pattern: The layers of one depth. Each is like the model's last layer of that kind.
+        pattern: The layers of one depth. Each is like the model's last layer of that kind. By
+            default they are attention and the model's last MLP or experts, or its last mixer if it
+            has no attention.
         shared: One block serves every depth.
         loss_weight: Of the mean, over the depths, of each depth's mean cross-entropy.
         detach: That loss trains only these blocks, and not the stack, embedding or head.
@@ -29,14 +31,15 @@ class MTPConfig(Config):
     """
 
     depth: Size = 1
-    pattern: str = "*-"
+    pattern: str = ""
     shared: bool = False
     loss_weight: ForTraining[NonNegative] = 0.1
     detach: ForTraining[bool] = False
     after_norm: ForTraining[bool] = True
 
     def _validate(self) -> None:
-        parse_pattern(self.pattern)
+        if self.pattern:
+            parse_pattern(self.pattern)
         require(self.depth <= _MAX_DEPTH, f"depth must be at most {_MAX_DEPTH}, not {self.depth}")
 
     @property

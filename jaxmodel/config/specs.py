@@ -151,7 +151,7 @@ class WeightTable:
         init: Init | None = None,
         **traits: Any,
     ) -> None:
-        """A matrix and, if asked for, its bias. The traits are `experts`, `float32` and `routes`."""
+        """A matrix and, if asked for, its bias. Traits are `experts`, `float32` and `routes`."""
         init = init or self.linear_init(math.prod(inputs.values()), "embed" in outputs)
         self._add(name, inputs | outputs, init, "matrix", inputs, outputs, **traits)
         if bias:

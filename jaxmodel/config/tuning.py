@@ -85,7 +85,7 @@ def matches(name: str, globs: Iterable[str]) -> bool:
 
 def adapter_specs(name: str, matrix: WeightSpec, rank: int) -> Specs:
     """The two factors of an adapter. They start as PEFT's do, with a product of zero."""
-    sizes = dict(zip(matrix.axes, matrix.shape, strict=True)) | {"rank": rank}
+    sizes = dict(zip(matrix.axes, matrix.shape, strict=True)) | {"adapter": rank}
     experts = matrix.axes[: matrix.per_expert]
 
     def factor(inputs: tuple[str, ...], outputs: tuple[str, ...], bound: float) -> WeightSpec:
@@ -100,8 +100,8 @@ def adapter_specs(name: str, matrix: WeightSpec, rank: int) -> Specs:
         )
 
     return {
-        name + DOWN: factor(matrix.inputs, ("rank",), matrix.fan_in**-0.5),
-        name + UP: factor(("rank",), matrix.outputs, 0),
+        name + DOWN: factor(matrix.inputs, ("adapter",), matrix.fan_in**-0.5),
+        name + UP: factor(("adapter",), matrix.outputs, 0),
     }
 
 

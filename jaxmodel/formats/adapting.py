@@ -1,5 +1,7 @@
 """Converting weights to another config that computes the same function."""
 
+import math
+
 import numpy as np
 
 from jaxmodel.config import AttentionConfig, ModelConfig, NormConfig
@@ -7,12 +9,15 @@ from jaxmodel.config.branches import BranchConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.stored import StoredModel
 
+_TO_LATENT = ("_down", "_down_bias")
+
 
 def adapted(stored: StoredModel, target: ModelConfig) -> StoredModel:
     """The same function under `target`, which must have no `obstacles`.
 
     Biases and a shared MLP that the model lacks are zero, a tied head is copied, a zero-centred
-    scale gets its 1, and rotary pairs move to the target's layout.
+    scale gets its 1, rotary pairs move to the target's layout, and a latent is scaled to suit the
+    epsilon of its norm.
     """
     config, specs, target_specs = stored.config, weight_specs(stored.config), weight_specs(target)
 
@@ -32,6 +37,8 @@ def adapted(stored: StoredModel, target: ModelConfig) -> StoredModel:
             rotated = ("q_proj", "k_rope") if ours.latent else ("q_", "k_")
             if name.rpartition(".")[2].startswith(rotated) and ours != theirs:
                 weight = weight.take(_channel_order(ours, theirs, weight.shape[-1]), axis=-1)
+            if norm and wanted and norm.eps != wanted.eps and name.endswith(_TO_LATENT):
+                weight = weight.astype(np.float32) * math.sqrt(wanted.eps / norm.eps)
         return weight
 
     return StoredModel(target, read, stored.assets)

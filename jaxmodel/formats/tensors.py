@@ -83,9 +83,9 @@ def open_tensors(folder: Path) -> Tensors:
 
 
 def has_tensors(folder: Path) -> bool:
-    """Whether `open_tensors` would find a file to open."""
-    names = (name + end for name in (_SAFETENSORS, _PICKLE) for end in ("", ".index.json"))
-    return any(_present(folder / name) for name in names)
+    """Whether the folder has weights, or some of their files."""
+    patterns = ("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin*")
+    return any(_present(path) for pattern in patterns for path in folder.glob(pattern))
 
 
 def _present(path: Path) -> bool:

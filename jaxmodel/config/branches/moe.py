@@ -77,7 +77,7 @@ class MoEConfig(BranchConfig):
         if self.shared:
             self.shared.declare_weights(table, "shared_")
         if self.shared_gate:
-            table.linear("shared_router", table.embed, {"choices": 1})
+            table.linear("shared_router", table.embed, {"choices": 1}, routes=True)
 
     @property
     def mixes_tokens(self) -> bool:

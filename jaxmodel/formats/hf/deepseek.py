@@ -109,6 +109,24 @@ def _experts(*, blocks: int, dense: int, width: int, shared: int, scale: float) 
     )
 
 
+def _multi_token(dense: int) -> Rule:
+    """Its blocks go on from the model's own, so `first_k_dense_replace` counts them too."""
+    common = rules.multi_token(1)
+
+    def read(settings: Settings, fields: Fields) -> Fields:
+        read = common.read(settings, fields)
+        first = settings.size("first_k_dense_replace", dense, low=0)
+        return read and read | {"mtp.pattern": "*-" if len(fields["layers"]) // 2 < first else "*E"}
+
+    def write(fields: Fields) -> dict[str, Any]:
+        keys, mtp = common.write(fields), fields["mtp"]
+        if mtp and "moe" not in fields:
+            keys["first_k_dense_replace"] = len(fields["layers"]) // 2 + mtp.blocks
+        return keys
+
+    return Custom(read, write)
+
+
 def _sigmoid_router(experts: int, groups: tuple[int, int]) -> tuple[Rule, ...]:
     return (
         Key("num_local_experts|n_routed_experts", experts, "moe.experts"),
@@ -173,7 +191,7 @@ DEEPSEEK_V3 = Family(
         Key("intermediate_size", 18432, "mlp.width"),
         *_experts(blocks=61, dense=3, width=2048, shared=1, scale=2.5),
         *_sigmoid_router(256, groups=(8, 4)),
-        rules.multi_token(1),
+        _multi_token(dense=3),
     ),
     names=modules.block_names(modules.BIASED_ROUTER_AND_SHARED, _MTP, attention=_latent_names),
     fixed=_SIGMOID,
@@ -202,7 +220,7 @@ GLM4_MOE = Family(
         Key("intermediate_size", 10944, "mlp.width"),
         *_experts(blocks=46, dense=1, width=1408, shared=1, scale=1.0),
         *_sigmoid_router(128, groups=(1, 1)),
-        rules.multi_token(1),
+        _multi_token(dense=1),
     ),
     names=modules.block_names(modules.BIASED_ROUTER_AND_SHARED, _MTP),
     fixed=_SIGMOID,

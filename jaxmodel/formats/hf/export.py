@@ -17,6 +17,8 @@ FAMILIES = {
 }
 """In the order of preference for export."""
 
+_LATENT = "attention.latent"
+
 
 @dataclasses.dataclass(frozen=True)
 class Attempt:
@@ -60,7 +62,7 @@ def attempt(config: ModelConfig, family: Family) -> Attempt:
         read_back,
         changes=tuple(d.setting for d in found if d.adaptable),
         obstacles=tuple(str(d) for d in found if not d.adaptable),
-        distance=2 * any(d.setting.startswith("layer ") for d in found),
+        distance=2 * any(d.setting.startswith("layer ") or d.setting == _LATENT for d in found),
     )
 
 

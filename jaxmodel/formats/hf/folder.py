@@ -128,6 +128,8 @@ def write(stored: StoredModel, folder: Path, *, family: str | None = None) -> No
             f"{chosen.family.model_type} differs in {', '.join(chosen.changes)}; "
             "the weights were rewritten to compute the same"
         )
+    if (mtp := stored.config.mtp) and mtp.depth > mtp.blocks:
+        notice(f"the config names one depth of prediction; its block was trained for {mtp.depth}")
     for text in compatibility_notices(stored.config, chosen.family):
         notice(text)
     tokens = _token_keys(stored, origin)

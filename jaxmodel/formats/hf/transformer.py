@@ -234,7 +234,10 @@ MISTRAL = Family(
 MINISTRAL = Family(
     model_type="ministral",
     architecture="MinistralForCausalLM",
-    rules=(*_MISTRAL_RULES, Windows(default=4096, by_layer=lambda block, edge: True)),
+    rules=(
+        *_MISTRAL_RULES,
+        Windows(default=4096, by_layer=lambda block, edge: True, required=True),
+    ),
     names=_DENSE,
 )
 

@@ -7,6 +7,7 @@ from typing import Any
 from jaxmodel.config import DynamicScaling
 from jaxmodel.formats.hf.family import Fields
 from jaxmodel.formats.settings import Settings
+from jaxmodel.support.errors import require
 
 _TYPES = {"sliding_attention": True, "full_attention": False, "attention": False}
 
@@ -21,12 +22,14 @@ class Windows:
         by_layer: Whether block i has the window, given `max_window_layers`, unless `layer_types`
             says. None means that all have it.
         reads_types: It takes `layer_types` even so.
+        required: transformers cannot run the family without a window.
     """
 
     default: int | None = None
     switched: bool = False
     by_layer: Callable[[int, int], bool] | None = None
     reads_types: bool = False
+    required: bool = False
 
     def read(self, settings: Settings, fields: Fields) -> Fields:
         settings.ignore("sliding_window", "use_sliding_window", "max_window_layers")
@@ -60,6 +63,7 @@ class Windows:
         windows = fields["windows"]
         window = next(filter(None, windows), None)
         if not window:
+            require(not self.required, "it needs a sliding window")
             return {"sliding_window": None} if self.default and not self.switched else {}
         keys: dict[str, Any] = {"sliding_window": window}
         if self.switched:
