@@ -3,6 +3,9 @@
 import argparse
 import dataclasses
 import re
+from collections.abc import Callable
+import tomllib
+from typing import Any
 
 from jaxmodel.config.data import DataConfig
 from jaxmodel.support.errors import InputError
@@ -52,6 +55,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="a Jinja file, or a model whose template is taken; it is saved with the model",
     )
+    add_columns_argument(add)
     add("--eod-id", type=int, metavar="N", help="the token that ends a document (the tokenizer's)")
     add(
         "--segment-length",
@@ -59,12 +63,28 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="stop attention and state every N tokens, in place of the ends of documents",
     )
+    add(
+        "--instructions",
+        type=_table,
+        metavar="KEYS",
+        help="how MindSpeed's instruction files are read, such as 'shuffle=false, mean_over=1'",
+    )
     for flag, text in _SWITCHES.items():
         add(flag, action=argparse.BooleanOptionalAction, help=text)
     add(
         "--data-cache",
         metavar="DIR",
         help="keep tokenized text and large orders for the next start",
+    )
+
+
+def add_columns_argument(add: Callable[..., argparse.Action]) -> None:
+    add(
+        "--columns",
+        nargs="+",
+        action="extend",
+        metavar="ROLE=NAME",
+        help="what the data's columns hold, as in prompt=question completion=answer",
     )
 
 
@@ -77,6 +97,13 @@ def with_data_flags(config: DataConfig, args: argparse.Namespace) -> DataConfig:
             "with validation data of its own, all of --data is trained on; drop --split"
         )
     return config.replace(**changes)
+
+
+def _table(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(f"table = {{{text}}}")["table"]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"needs TOML keys like cut='end', not {text!r}") from None
 
 
 def _shares(text: str) -> list[float]:

@@ -1,15 +1,38 @@
 """The config of a run's data."""
 
+from typing import Literal
+
 from jaxmodel.config.base import Config
-from jaxmodel.config.fields import Count, Length, NonNegative
+from jaxmodel.config.fields import Count, Length, NonNegative, Size
 from jaxmodel.support.errors import require
+
+
+class InstructionConfig(Config):
+    """How MindSpeed's tuning reads its instruction files. The last three apply to chats too.
+
+    Attributes:
+        ends: What ends a sample in a packed row: a change of the number in its attention mask, or
+            the token that ends a document.
+        cut: What a long sample loses: its "end", or its last "turns", with the prompt and the
+            answer of one both shortened. With "turns_and_eos", its last token stays too.
+        shuffle: Each epoch has a new order. Otherwise it has that of the files.
+        epoch_multiple: An epoch is filled up to a multiple of this, with its first samples.
+        mean_over: The training loss is the mean of the means of so many consecutive rows. Unset,
+            all of a step's labels count alike.
+    """
+
+    ends: Literal["attention_mask", "eod"] = "attention_mask"
+    cut: Literal["turns", "turns_and_eos", "end"] = "turns"
+    shuffle: bool = True
+    epoch_multiple: Size = 1
+    mean_over: Size | None = None
 
 
 class DataConfig(Config):
     """Where the tokens come from, and how documents are packed.
 
     Attributes:
-        paths: Text files, folders of them, JSON Lines or `.bin/.idx` prefixes, written as for
+        paths: Text, JSON or table files, folders of them or `.bin/.idx` prefixes, written as for
             Megatron's `--data-path`: either paths alone, or a weight before each.
         split: The shares of training, validation and test.
         valid_paths: Validation data of its own; then all of `paths` is for training.
@@ -22,7 +45,10 @@ class DataConfig(Config):
         mask_eod_loss: No loss where the input token ends a document.
         chat_template: A Jinja file, or a model whose template is taken, in place of the
             tokenizer's own. It is saved with the model.
-        pack: Several chats or instructions share a row. Otherwise each is padded to a row.
+        columns: What the columns of JSON and tables hold, as in `["prompt=question",
+            "completion=answer"]`. No others are then read. By default their names decide.
+        pack: Several chats share a row. Otherwise each is padded to a row.
+        instructions: If set, the data must be chats or MindSpeed's instruction files.
     """
 
     paths: tuple[str, ...] = ()
@@ -36,6 +62,8 @@ class DataConfig(Config):
     mask_eod_loss: bool = False
     chat_template: str | None = None
     pack: bool = True
+    columns: tuple[str, ...] = ()
+    instructions: InstructionConfig | None = None
 
     def _validate(self) -> None:
         require(self.split[0] > 0, f"split {self.split} leaves nothing to train on")

@@ -10,9 +10,11 @@ from pathlib import Path
 import grain
 import numpy as np
 
-from jaxmodel.config.data import DataConfig
+from jaxmodel.config.data import DataConfig, InstructionConfig
 from jaxmodel.data.blend import Blend, samples_needed
 from jaxmodel.data.chat.packing import ChatRows
+from jaxmodel.data.instruction_order import EpochOrder, with_group_means
+from jaxmodel.data.instructions import InstructionRows, Instructions
 from jaxmodel.data.rows import Example, Row, to_example
 from jaxmodel.data.shuffles import MAX_ORDER_ENTRIES, require_order_fits
 from jaxmodel.data.source import DataSource
@@ -51,14 +53,16 @@ class _Sampler:
     cache_dir: Path | None
 
     def epoch_size(self, source: DataSource) -> float:
-        if source.corpus.loss_mask is not None:
+        if source.is_padded:
             return self.epochs(source, None)[1]
         return (source.corpus.token_count - 1) / self.seq_len
 
     def epochs(self, source: DataSource, planned: int | None) -> tuple[grain.MapDataset[Row], int]:
         """One source's rows, repeated endlessly, and how many make up its planned epochs."""
+        if self.config.instructions or isinstance(source, Instructions):
+            return self.instruction_epochs(source)
         if source.corpus.loss_mask is not None:
-            chats = ChatRows(source.corpus, seq_len=self.seq_len, seed=self.seed)
+            chats = self.chat_rows(source, self.seed)
             return grain.MapDataset.source(chats).shuffle(self.seed).repeat(), len(chats)
         windows = Windows(
             source.corpus,
@@ -78,6 +82,27 @@ class _Sampler:
                 f"fill one sample of {self.seq_len}; give each path a weight, so it repeats"
             )
         return grain.MapDataset.source(windows).repeat(), len(windows)
+
+    def chat_rows(self, source: DataSource, seed: int | None) -> ChatRows:
+        return ChatRows(source.corpus, seq_len=self.seq_len, seed=seed, pack=self.config.pack)
+
+    def instruction_epochs(self, source: DataSource) -> tuple[grain.MapDataset[Row], int]:
+        """`epochs`, in MindSpeed's order."""
+        config = self.config.instructions or InstructionConfig()
+        rows: InstructionRows | ChatRows
+        if isinstance(source, Instructions):
+            rows = InstructionRows(source, config, seq_len=self.seq_len, vocab_size=self.vocab_size)
+        elif source.is_padded:
+            rows = self.chat_rows(source, self.seed if config.shuffle else None)
+        else:
+            raise InputError(
+                f"{source.corpus.name} is not instruction data; name chats, or the part of "
+                "MindSpeed's file names before _packed_, or drop --is-instruction-dataset"
+            )
+        if not len(rows):
+            raise InputError(f"{source.corpus.name}: the split leaves a part empty; change --split")
+        order = EpochOrder(len(rows), config, self.seed)
+        return grain.MapDataset.range(sys.maxsize).map(lambda i: rows[order[i]]), order.epoch
 
     def blend(
         self, sources: Sequence[DataSource], samples: int, planned: int
@@ -103,12 +128,16 @@ class _Sampler:
                     f"{self.config.split}, which leaves none for {purpose}; give it a larger "
                     "share with --split, or with split under [data]"
                 )
+        instructions = self.config.instructions
+        group = instructions.mean_over if instructions and purpose == "training" else None
         if len(sources) == 1:
-            rows = self.epochs(sources[0], planned)[0][:samples]
+            rows = self.epochs(sources[0], planned)[0]
         else:
-            rows = self.blend(sources, samples, planned)
+            rows = self.blend(sources, samples + (group or 0), planned)
+        if group:
+            rows = grain.MapDataset.range(samples).map(with_group_means(rows.__getitem__, group))
         masked = any(source.is_padded for source in sources)
-        return rows.map(functools.partial(to_example, config=self.config, masked=masked))
+        return rows[:samples].map(functools.partial(to_example, config=self.config, masked=masked))
 
 
 def load_data(

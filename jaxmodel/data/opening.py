@@ -11,10 +11,12 @@ from jaxmodel.config.presets import BYTE_VOCAB_SIZE
 from jaxmodel.data.blend import parse_blend
 from jaxmodel.data.encoding import tokenized
 from jaxmodel.data.indexed import bare_prefix, pair, read_indexed
+from jaxmodel.data.instructions import instruction_prefix, open_instructions
 from jaxmodel.data.listing import label, list_files
 from jaxmodel.data.source import DataSource
 from jaxmodel.data.token_record import RECORD_SUFFIX, TokenRecord, read_record
 from jaxmodel.formats.encoder import Encoder
+from jaxmodel.formats.retemplating import with_chat_template
 from jaxmodel.formats.retokenizing import with_tokenizer
 from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import byte_assets, load_assets
@@ -22,7 +24,7 @@ from jaxmodel.support.errors import InputError, notice
 from jaxmodel.support.files import PathLike, local_path
 
 
-def _indexed_prefix(name: str) -> Path | None:
+def indexed_prefix(name: str) -> Path | None:
     """The `.bin/.idx` prefix that `name` means. A whole pair wins over a file of that name."""
     path = local_path(name)
     for prefix in (path, bare_prefix(path)):
@@ -37,13 +39,22 @@ def _has_tokenizer(assets: Assets) -> bool:
 
 
 def choose_assets(config: DataConfig, initial: Assets, vocab_size: int) -> Assets:
-    """The tokenizer: the config's, else the initial model's, else the byte tokenizer if it fits."""
+    """The tokenizer, with the config's chat template if it names one."""
+    assets = _choose_tokenizer(config, initial, vocab_size)
+    if config.chat_template is None:
+        return assets
+    return with_chat_template(assets, config.chat_template)
+
+
+def _choose_tokenizer(config: DataConfig, initial: Assets, vocab_size: int) -> Assets:
+    """The config's, else the initial model's, else the byte tokenizer if it fits."""
     if config.tokenizer is not None:
         return with_tokenizer(initial, load_assets(config.tokenizer))
     if _has_tokenizer(initial):
         return initial
     names = parse_blend(config.paths)[0] + parse_blend(config.valid_paths)[0]
-    prefixes = [_indexed_prefix(name) for name in names if not name.endswith(RECORD_SUFFIX)]
+    names = [name for name in names if not name.endswith(RECORD_SUFFIX)]
+    prefixes = [indexed_prefix(name) or instruction_prefix(name) for name in names]
     records = [record for prefix in prefixes if prefix and (record := read_record(prefix))]
     are_bytes = any(record.is_bytewise for record in records)
     if all(prefixes) and not are_bytes and (records or not 256 < vocab_size <= BYTE_VOCAB_SIZE):
@@ -99,7 +110,13 @@ class SourceOpener:
         opened, texts = [], []
         for number, name in enumerate(names):
             weight = weights[number] if weights else None
-            if prefix := _indexed_prefix(name):
+            prefix = indexed_prefix(name)
+            if (self._config.instructions or not prefix) and instruction_prefix(name):
+                files = open_instructions(
+                    name, weight, eod_id=self.eod_id, vocab_size=self._vocab_size
+                )
+                opened.append(OpenedSource(files))
+            elif prefix:
                 opened.append(OpenedSource(self._token_files(prefix, weight)))
             elif weights:
                 opened.append(self._text([name], weight, held_out))
@@ -170,8 +187,9 @@ class SourceOpener:
             eod_id=self._config.eod_id,
             cache_dir=self._cache_dir,
             started=self._started,
+            columns=self._config.columns,
         )
         # Settings often add a token, such as one for padding, that the model has no row for.
         if self._encoder.vocab_size > self._vocab_size:
             corpus.require_in_vocabulary(corpus.tokens, self._vocab_size)
-        return DataSource(corpus, weight, indexed=False, conversations=conversations)
+        return DataSource(corpus, weight, indexed=False, conversations=conversations, files=tuple(files))

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from jaxmodel.config.data import DataConfig
 from jaxmodel.data import overlap
 from jaxmodel.data.blend import parse_blend
+from jaxmodel.data.documents import check_columns
 from jaxmodel.data.listing import label
 from jaxmodel.data.opening import SourceOpener, choose_assets
 from jaxmodel.data.source import DataSource
@@ -87,6 +88,8 @@ def open_data(
     )
     opened = opener.open(config.paths, held_out=False)
     given = [source for source, _ in opener.open(config.valid_paths, held_out=True)]
+    files = [path for source in (*given, *(s for s, _ in opened)) for path in source.files]
+    check_columns(config.columns, files)
     held_out = given + [own_valid for _, own_valid in opened if own_valid]
     eod_ids = {opener.eod_id, *(s.eod_id for s in held_out), *(s.eod_id for s, _ in opened)}
     ends = [eod_id for eod_id in eod_ids if eod_id is not None]
@@ -117,6 +120,8 @@ def open_data(
 
     packing: tuple = (config.reset_attention, config.reset_positions, config.mask_eod_loss)
     packing += (config.segment_length,) if config.segment_length else ()
+    packing += () if config.pack else ("unpacked",)
+    packing += tuple(config.instructions.to_dict().values()) if config.instructions else ()
     identity = [source.digest() for source in sources], [p.corpus.token_count for p in train]
     fingerprint = hashlib.sha256(f"{identity} {packing}".encode()).hexdigest()[:32]
     reasons = tuple(dict.fromkeys(corrections))

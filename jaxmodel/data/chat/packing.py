@@ -26,12 +26,21 @@ def _best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 class ChatRows:
-    """One epoch of rows. No sample is spread over two, so every answer sees its question."""
+    """One epoch of rows. No sample is spread over two, so every answer sees its question.
 
-    def __init__(self, corpus: Corpus, *, seq_len: int, seed: int) -> None:
+    Args:
+        seed: It draws the order in which samples are packed. With None, that is the corpus's.
+        pack: Samples share rows. Otherwise each has its own, in the corpus's order.
+    """
+
+    def __init__(
+        self, corpus: Corpus, *, seq_len: int, seed: int | None, pack: bool = True
+    ) -> None:
         assert corpus.loss_mask is not None
         self._tokens, self._mask, self._seq_len = corpus.tokens, corpus.loss_mask, seq_len
-        order = np.random.RandomState(seed).permutation(len(corpus))
+        order = np.arange(len(corpus))
+        if pack and seed is not None:
+            np.random.RandomState(seed).shuffle(order)
         starts, sizes = corpus.starts[order], np.minimum(corpus.lengths[order] - 1, seq_len)
         has_answer = np.array(
             [self._mask[at + 1 : at + 1 + n].any() for at, n in zip(starts, sizes, strict=True)]
@@ -46,7 +55,8 @@ class ChatRows:
                 f"tokens, and {(~has_answer).sum()} of those, with no answer left, are dropped"
             )
         self._starts, self._sizes = starts[has_answer], sizes[has_answer]
-        self._rows = _best_fit(self._sizes.tolist(), seq_len)
+        alone = np.arange(len(self._sizes))[:, None]
+        self._rows = _best_fit(self._sizes.tolist(), seq_len) if pack else alone
 
     def __len__(self) -> int:
         return len(self._rows)
