@@ -18,6 +18,7 @@ class OptimizerConfig(Config):
         final_decay_steps: The length of that part; a tenth of `decay_steps` by default.
         clip_norm: 0 switches clipping off.
         muon_steps: Newton-Schulz iterations.
+        muon_polynomials: Their coefficients: one set for all, or Megatron's five in turn.
         muon_rms: The root mean square of a matrix's update. At 0.2 it is like AdamW's, so the two
             share a rate. Unset, an update is scaled by sqrt(max(1, outputs / inputs)).
     """
@@ -39,6 +40,7 @@ class OptimizerConfig(Config):
     muon_momentum: Rate = 0.95
     muon_nesterov: bool = True
     muon_steps: Size = 5
+    muon_polynomials: Literal["simple", "quintic"] = "simple"
     muon_rms: Positive | None = 0.2
 
     def _validate(self) -> None:
