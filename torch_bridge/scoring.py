@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmodel.config import ModelConfig
-from jaxmodel.data.documents import is_json_lines, read_documents
+from jaxmodel.data.documents import holds_records, read_documents
 from jaxmodel.support.errors import InputError
 from jaxmodel.support.files import local_path
 
@@ -70,10 +70,10 @@ def _as_file(name: str) -> Iterator[Path]:
 
 
 def read_texts(name: str) -> Iterator[str]:
-    """A text file whole, or the "text" of each line of JSON Lines."""
+    """A text file whole, or the "text" of each record of JSON or a table."""
     with _as_file(name) as path:
         texts = (_text(*document) for document in read_documents(path))
-        yield from texts if is_json_lines(path) else ["".join(texts)]
+        yield from texts if holds_records(path) else ["".join(texts)]
 
 
 def _text(content: object, where: str) -> str:

@@ -7,6 +7,7 @@ from jaxmodel.terminal.console import Parser, dispatch
 COMMANDS = {
     "train": "train a preset or a config, or fine-tune a model",
     "pretrain": "train from the flags of a Megatron or MindSpeed launch script",
+    "eval": "measure a model's loss on text or chats",
     "tokenize": "write .bin/.idx token files",
     "convert": "move weights between formats",
     "describe": "show a model's layers and sizes",

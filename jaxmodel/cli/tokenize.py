@@ -12,14 +12,12 @@ def _parser() -> Parser:
     parser = Parser(
         "jaxmodel tokenize",
         "Write PREFIX.bin and PREFIX.idx, the token files that jaxmodel and Megatron train on.\n"
-        "Each text file, and each line of JSON Lines, is one document.\n"
+        "Each text file, and each record of JSON or a table, is one document.\n"
         "PREFIX.jaxmodel.json records the tokenizer.",
         "jaxmodel tokenize web.jsonl.gz books/ --tokenizer my-model --out data/corpus",
     )
     add = parser.add_argument
-    add(
-        "inputs", nargs="+", metavar="PATH", help="text, JSON Lines (both also gzipped), or folders"
-    )
+    add("inputs", nargs="+", metavar="PATH", help="text, JSON, Parquet or CSV files, or folders")
     add("--out", required=True, metavar="PREFIX", help="the files' name, without an extension")
     add(
         "--tokenizer",
@@ -27,7 +25,11 @@ def _parser() -> Parser:
         metavar="SOURCE",
         help="a folder, a hub id or 'bytes' (the default)",
     )
-    add("--json-key", default="text", metavar="KEY", help="where JSON has the text (default: text)")
+    column = parser.add_mutually_exclusive_group().add_argument
+    column(
+        "--json-key", default="text", metavar="KEY", help="the column of the text (default: text)"
+    )
+    column("--columns", metavar="text=KEY", help="the same, as jaxmodel train spells it")
     end = parser.add_mutually_exclusive_group()
     end.add_argument(
         "--eod-id", type=int, metavar="N", help="ends each document (default: the tokenizer's)"
@@ -53,14 +55,20 @@ def main(argv: Sequence[str]) -> None:
         if os.path.exists(path) and not args.overwrite:
             raise InputError(f"{path} exists; choose another --out, or pass --overwrite")
     files = documents.find_files(args.inputs, exclude=outputs)
-    if args.json_key != "text" and not any(map(documents.is_json_lines, files)):
-        raise InputError("--json-key is for JSON Lines, and no input is that; name it *.jsonl")
+    columns = [args.columns] if args.columns else []
+    if args.json_key != "text":
+        columns = [f"text={args.json_key}"]
+    if columns and not any(map(documents.holds_records, files)):
+        flag = "--columns" if args.columns else "--json-key"
+        raise InputError(
+            f"{flag} is for JSON Lines or tables, and no input is that; name it *.jsonl"
+        )
 
     encoder = Encoder(load_assets(args.tokenizer))
     if args.eod_id is not None and not 0 <= args.eod_id < encoder.vocab_size:
         raise InputError(f"--eod-id must be from 0 to {encoder.vocab_size - 1}")
     eod_id = None if args.no_eod else encoding.end_of_document(encoder, args.eod_id)
-    texts, _ = encoding.all_documents(files, listing.label(args.inputs), json_key=args.json_key)
+    texts, _ = encoding.all_documents(files, listing.label(args.inputs), columns=columns)
     used = encoding.write_texts(texts, prefix, encoder, eod_id=eod_id)
 
     corpus = indexed.read_indexed(prefix)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from jaxmodel.support.errors import InputError
 
 _BLOCK = 1024
 _BLOCKS_KEPT = 256
+_MAX_SEARCHED = 2**31  # No run has more samples.
 _ROUNDING = 1e-5  # A bound on the float64 rounding error of a lag, over 2**31 samples.
 
 
@@ -41,6 +43,20 @@ def samples_needed(weights: Sequence[float], samples: int) -> list[int]:
     return [math.ceil(math.ceil(samples * weight) * 1.005) for weight in normalized(weights)]
 
 
+def samples_covering(weights: Sequence[float], sizes: Sequence[int]) -> int:
+    """How many samples of the blend it takes until each source has given `sizes` of its own."""
+    due = float(np.max(sizes / normalized(weights)))
+    if due > _MAX_SEARCHED:
+        return math.ceil(min(due, sys.maxsize))
+    time = math.ceil(due - _ROUNDING)
+    blend = Blend(weights, sys.maxsize)
+    missing = sizes - blend.counts_at(time)
+    while missing.max() > 0:  # A source may lag behind its share.
+        missing[blend[time][0]] -= 1
+        time += 1
+    return time
+
+
 class Blend:
     """Random access to the order: `blend[t]` is a source, and which of its samples to take.
 
@@ -68,6 +84,13 @@ class Blend:
                     del self._blocks[next(iter(self._blocks))]
                 self._blocks[block] = order, counts
             return self._blocks[block][0][offset]
+
+    def counts_at(self, time: int) -> np.ndarray:
+        """How many of the first `time` samples each source has given."""
+        with self._lock:
+            counts = self._counts_before(time // _BLOCK)
+        self._take(counts, time - time % _BLOCK, time)
+        return counts
 
     def _due(self, start: int, stop: int) -> np.ndarray:
         """How many samples each source is owed at each time. Megatron counts time 0 as 1."""

@@ -1,19 +1,29 @@
 """From data files to documents, through the reader of each file's format."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+from jaxmodel.data.layouts.choice import Choice, detect_layout, filled_columns, named_layout
+from jaxmodel.data.layouts.table import KNOWN_COLUMNS
 from jaxmodel.data.listing import list_files
-from jaxmodel.data.readers import json_lines, text
-from jaxmodel.data.readers.base import Document
+from jaxmodel.data.readers import arrow, delimited, json_lines, json_values, text
+from jaxmodel.data.readers.base import Document, Located
 from jaxmodel.data.readers.detect import FileFormat, detect_format, readable_format
+from jaxmodel.support.errors import InputError, notice
 from jaxmodel.support.files import PathLike
 
-READERS: dict[FileFormat, Callable[[Path, str], Iterator[Document]]] = {
-    FileFormat.TEXT: text.read,
+RECORD_READERS: dict[FileFormat, Callable[[Path, Collection[str]], Iterator[Located]]] = {
     FileFormat.JSON_LINES: json_lines.read,
+    FileFormat.JSON: json_values.read,
+    FileFormat.CSV: delimited.read,
+    FileFormat.PARQUET: arrow.read_parquet,
+    FileFormat.ARROW: arrow.read_arrow,
 }
-"""Each takes a file, and the name of the field that holds a record's text."""
+"""Each takes a file, and the names of the columns whose values may be needed."""
+
+_LAYOUTS_KEPT = 256
+_Detected = dict[tuple[int, tuple[str, ...]], Choice]
+"""A record's layout, by the number of its columns and the names of those that are not null."""
 
 
 def find_files(paths: Sequence[str], *, exclude: Sequence[PathLike] = ()) -> list[Path]:
@@ -21,11 +31,45 @@ def find_files(paths: Sequence[str], *, exclude: Sequence[PathLike] = ()) -> lis
     return list_files(paths, exclude=exclude).files
 
 
-def is_json_lines(path: Path) -> bool:
-    return detect_format(path) is FileFormat.JSON_LINES
+def holds_records(path: Path) -> bool:
+    """Whether it has a document in each line or row, unlike a text file."""
+    return detect_format(path) in RECORD_READERS
 
 
-def read_documents(path: Path, *, json_key: str = "text") -> Iterator[Document]:
-    """A file's documents that are not empty. A format that has no reader is refused."""
-    documents = READERS[readable_format(path)](path, json_key)
-    return (document for document in documents if document.content)
+def check_columns(columns: Sequence[str], files: Sequence[Path]) -> None:
+    """Say so if `columns` is given, and none of these files has columns."""
+    if columns and not any(map(holds_records, files)):
+        notice("--columns has no effect: the data has no JSON or tables")
+
+
+def read_documents(*files: Path, columns: Sequence[str] = ()) -> Iterator[Document]:
+    """The files' documents that are not empty. `columns` is that of `DataConfig`."""
+    named = named_layout(columns) if columns else None
+    detected: _Detected = {}  # For all files, so that a data set's shards give one notice.
+    for path in files:
+        format = readable_format(path)
+        is_text = format is FileFormat.TEXT
+        documents = text.read(path) if is_text else _records(path, format, named, detected)
+        yield from (document for document in documents if document.content)
+
+
+def _records(
+    path: Path, format: FileFormat, named: Choice | None, detected: _Detected
+) -> Iterator[Document]:
+    wanted = set(named.names.values()) if named else KNOWN_COLUMNS
+    unanswered, first = 0, ""
+    for record, where in RECORD_READERS[format](path, wanted):
+        shape = len(record), filled_columns(record)
+        try:
+            choice = named or detected.get(shape) or detect_layout(record, path)
+            content = choice.read(record)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        if len(detected) < _LAYOUTS_KEPT:
+            detected[shape] = choice
+        if content is None:
+            unanswered, first = unanswered + 1, first or where
+        else:
+            yield Document(content, where)
+    if unanswered:
+        notice(f"{unanswered} conversation(s) have no answer and are left out, first at {first}")

@@ -13,9 +13,10 @@ import numpy as np
 
 from jaxmodel.data.chat.samples import chat_samples
 from jaxmodel.data.corpus import Corpus
-from jaxmodel.data.documents import is_json_lines, read_documents
+from jaxmodel.data.documents import read_documents
 from jaxmodel.data.indexed import pair, read_indexed, token_type, write_indexed
 from jaxmodel.data.readers.base import Document
+from jaxmodel.data.readers.detect import detect_format
 from jaxmodel.formats.chat.format import ChatFormat
 from jaxmodel.formats.encoder import Encoder
 from jaxmodel.formats.stored import Assets
@@ -33,7 +34,7 @@ def end_of_document(encoder: Encoder, chosen: int | None) -> int:
     if eod_id is None:
         raise InputError(
             "the tokenizer names no end-of-document token; "
-            "set eod_id under [data], or pass --eod-id to jaxmodel tokenize"
+            "pass --eod-id, or set eod_id under [data]"
         )
     return eod_id
 
@@ -119,11 +120,10 @@ def _errors_at(where: str) -> Iterator[None]:
 
 
 def all_documents(
-    files: Sequence[Path], name: str, *, json_key: str = "text"
+    files: Sequence[Path], name: str, *, columns: Sequence[str] = ()
 ) -> tuple[Iterator[Document], Document]:
     """The documents of all files, and the first one. Having none is an error."""
-    each = (read_documents(path, json_key=json_key) for path in files)
-    documents = itertools.chain.from_iterable(each)
+    documents = read_documents(*files, columns=columns)
     first = next(documents, None)
     if first is None:
         raise InputError(f"{name} is empty; name data that holds some text")
@@ -136,7 +136,8 @@ def _cache_key(files: Sequence[Path], assets: Assets, settings: object) -> str:
         key.update(name.encode() + hashlib.sha256(content).digest())
     for path in files:
         with path.open("rb") as file:
-            key.update(bytes([is_json_lines(path)]) + hashlib.file_digest(file, "sha256").digest())
+            format = detect_format(path).value
+            key.update(bytes([format]) + hashlib.file_digest(file, "sha256").digest())
     return key.hexdigest()[:32]
 
 
@@ -148,12 +149,13 @@ def tokenized(
     eod_id: int | None,
     cache_dir: Path | None,
     started: datetime.datetime,
+    columns: Sequence[str] = (),
 ) -> tuple[Corpus, np.ndarray | None]:
     """The files as a memory-mapped corpus, kept in `cache_dir` under a hash of all inputs.
 
     For chats, the second result is the number of each sequence's conversation.
     """
-    documents, first = all_documents(files, name)
+    documents, first = all_documents(files, name, columns=columns)
     with _errors_at(first.where):
         chat = None if isinstance(first.content, str) else ChatFormat(encoder, started)
     with contextlib.ExitStack() as stack:
@@ -163,7 +165,8 @@ def tokenized(
             prefix = Path(stack.enter_context(scratch)) / "tokens"
         else:
             settings = chat.template.times() if chat else eod_id
-            prefix = cache_dir / _cache_key(files, encoder.assets, settings)
+            key = _cache_key(files, encoder.assets, (settings, *columns) if columns else settings)
+            prefix = cache_dir / key
         if not pair(prefix)[1].exists():
             if chat:
                 _write_chats(documents, prefix, chat, encoder.vocab_size, name)

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ import grain
 import numpy as np
 
 from jaxmodel.config.data import DataConfig, InstructionConfig
-from jaxmodel.data.blend import Blend, samples_needed
+from jaxmodel.data.blend import Blend, samples_covering, samples_needed
 from jaxmodel.data.chat.packing import ChatRows
 from jaxmodel.data.instruction_order import EpochOrder, with_group_means
 from jaxmodel.data.instructions import InstructionRows, Instructions
@@ -51,19 +52,30 @@ class _Sampler:
     vocab_size: int
     seed: int
     cache_dir: Path | None
+    # By the source's identity. `Samples` keeps the sources alive.
+    _padded: dict[int, tuple[grain.MapDataset[Row], int]] = dataclasses.field(default_factory=dict)
 
-    def epoch_size(self, source: DataSource) -> float:
-        if source.is_padded:
-            return self.epochs(source, None)[1]
-        return (source.corpus.token_count - 1) / self.seq_len
+    def epoch(self, sources: Sequence[DataSource]) -> float:
+        """See `Samples.epoch`."""
+        self.require_tokens(sources, "training")
+        sizes = [
+            self.epochs(source, None)[1]
+            if source.is_padded
+            else max(source.corpus.token_count - 1, 1) / self.seq_len
+            for source in sources
+        ]
+        if len(sources) == 1:
+            return sizes[0]
+        if weights := [source.weight for source in sources if source.weight is not None]:
+            return samples_covering(weights, [math.ceil(size) for size in sizes])
+        return max(sum(map(math.floor, sizes)), 1)  # This blend repeats only whole samples.
 
     def epochs(self, source: DataSource, planned: int | None) -> tuple[grain.MapDataset[Row], int]:
         """One source's rows, repeated endlessly, and how many make up its planned epochs."""
-        if self.config.instructions or isinstance(source, Instructions):
-            return self.instruction_epochs(source)
-        if source.corpus.loss_mask is not None:
-            chats = self.chat_rows(source, self.seed)
-            return grain.MapDataset.source(chats).shuffle(self.seed).repeat(), len(chats)
+        if self.config.instructions or source.is_padded:
+            if id(source) not in self._padded:
+                self._padded[id(source)] = self.padded_epochs(source)
+            return self._padded[id(source)]
         windows = Windows(
             source.corpus,
             seq_len=self.seq_len,
@@ -82,6 +94,12 @@ class _Sampler:
                 f"fill one sample of {self.seq_len}; give each path a weight, so it repeats"
             )
         return grain.MapDataset.source(windows).repeat(), len(windows)
+
+    def padded_epochs(self, source: DataSource) -> tuple[grain.MapDataset[Row], int]:
+        if self.config.instructions or isinstance(source, Instructions):
+            return self.instruction_epochs(source)
+        chats = self.chat_rows(source, self.seed)
+        return grain.MapDataset.source(chats).shuffle(self.seed).repeat(), len(chats)
 
     def chat_rows(self, source: DataSource, seed: int | None) -> ChatRows:
         return ChatRows(source.corpus, seq_len=self.seq_len, seed=seed, pack=self.config.pack)
@@ -113,6 +131,15 @@ class _Sampler:
         order = grain.MapDataset.source(Blend(weights or sizes, samples))
         return order.map(lambda choice: parts[choice[0]][choice[1]])
 
+    def require_tokens(self, sources: Sequence[DataSource], purpose: str) -> None:
+        for source in sources:
+            if not source.corpus.token_count:
+                raise InputError(
+                    f"{source.corpus.name} has too few sequences for the split "
+                    f"{self.config.split}, which leaves none for {purpose}; give it a larger "
+                    "share with --split, or with split under [data]"
+                )
+
     def dataset(
         self, sources: Sequence[DataSource], samples: int, planned: int, purpose: str
     ) -> grain.MapDataset[Example]:
@@ -121,13 +148,7 @@ class _Sampler:
                 f"{purpose} takes 1 to {MAX_ORDER_ENTRIES} samples, not {samples}; "
                 "change the steps or the batch size"
             )
-        for source in sources:
-            if not source.corpus.token_count:
-                raise InputError(
-                    f"{source.corpus.name} has too few sequences for the split "
-                    f"{self.config.split}, which leaves none for {purpose}; give it a larger "
-                    "share with --split, or with split under [data]"
-                )
+        self.require_tokens(sources, purpose)
         instructions = self.config.instructions
         group = instructions.mean_over if instructions and purpose == "training" else None
         if len(sources) == 1:
@@ -192,8 +213,11 @@ class Samples:
 
     @functools.cached_property
     def epoch(self) -> float:
-        """The samples in one pass over the training data."""
-        return sum(map(self._sampler.epoch_size, self.splits.train))
+        """The samples in one pass over the training data.
+
+        With weights, a pass lasts until every source has been read whole, and the others repeat.
+        """
+        return self._sampler.epoch(self.splits.train)
 
     def ordered(self, train_samples: int, valid_samples: int, planned: int) -> Data:
         """See `load_data`."""

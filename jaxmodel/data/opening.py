@@ -192,4 +192,6 @@ class SourceOpener:
         # Settings often add a token, such as one for padding, that the model has no row for.
         if self._encoder.vocab_size > self._vocab_size:
             corpus.require_in_vocabulary(corpus.tokens, self._vocab_size)
-        return DataSource(corpus, weight, indexed=False, conversations=conversations, files=tuple(files))
+        return DataSource(
+            corpus, weight, indexed=False, conversations=conversations, files=tuple(files)
+        )

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class DataSource:
         eod_id: The token that ends its documents. If None, each sequence is a document.
         has_record: `jaxmodel tokenize` wrote the pair. Other pairs are split as Megatron does.
         conversations: For chats, the number of the conversation that each sequence comes from.
+        files: Those that it was tokenized from.
     """
 
     corpus: Corpus
@@ -27,6 +29,7 @@ class DataSource:
     eod_id: int | None = None
     has_record: bool = False
     conversations: np.ndarray | None = None
+    files: tuple[Path, ...] = ()
 
     @property
     def is_padded(self) -> bool:

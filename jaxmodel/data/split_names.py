@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from jaxmodel.data.readers.detect import is_named_json, suffix_of
+from jaxmodel.data.readers.detect import is_named_records, suffix_of, unpacked_name
 
 SplitName = Literal["train", "valid", "test"]
 
@@ -37,7 +37,7 @@ class _Entry:
         """The words of its name, without an extension or a shard's number."""
         name = self.path.name.lower()
         if self.path in self.sizes and (suffix := suffix_of(self.path))[1:] not in _SPLITS:
-            name = name.removesuffix(".gz").removesuffix(suffix)
+            name = unpacked_name(self.path).removesuffix(suffix)
         return [word for word in re.split(r"[\W\d_]+", name) if word not in ("", "of")]
 
     @functools.cached_property
@@ -54,13 +54,13 @@ class _Entry:
         return tuple(word for word in self.words if word != self.word)
 
     @property
-    def is_json(self) -> bool:
-        return self._mostly(filter(is_named_json, self.sizes))
+    def is_records(self) -> bool:
+        return self._mostly(filter(is_named_records, self.sizes))
 
     @property
     def is_plain(self) -> bool:
         """Whether it is data by its extensions, and so no source code or documentation."""
-        return self.is_json or self._mostly(
+        return self.is_records or self._mostly(
             p for p in self.sizes if suffix_of(p) in _PLAIN_SUFFIXES
         )
 
@@ -83,7 +83,9 @@ def _split_among(entries: Sequence[_Entry], *, any_extension: bool) -> list[_Ent
     stems = {entry.stem for entry in training}
     plain = [entry for entry in others if entry.is_plain]
     unambiguous = [
-        e for e in plain if (e.word in _UNAMBIGUOUS_WORDS or e.is_json) and (training or not e.stem)
+        e
+        for e in plain
+        if (e.word in _UNAMBIGUOUS_WORDS or e.is_records) and (training or not e.stem)
     ]
     plain_stems = stems | {entry.stem for entry in unambiguous}
     if plain:

@@ -48,6 +48,20 @@ def write_pair(prefix, documents, dtype=np.uint16):
     return prefix
 
 
+def write_table(path, records):
+    """Parquet or Arrow, with every key of any record as a column."""
+    import pyarrow
+    from pyarrow import parquet
+
+    table = pyarrow.Table.from_struct_array(pyarrow.array(records))
+    if path.suffix == ".parquet":
+        parquet.write_table(table, path, row_group_size=2)
+    else:
+        with pyarrow.ipc.new_stream(str(path), table.schema) as writer:
+            writer.write_table(table)
+    return path
+
+
 def write_lines(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxmodel.data.documents import READERS, find_files, read_documents
+from jaxmodel.data.documents import RECORD_READERS, find_files, read_documents
 from jaxmodel.data.readers.detect import UNREADABLE, FileFormat
 from jaxmodel.formats.tokenizer import Tokenizer, byte_assets
 from jaxmodel.support.errors import InputError, Notice
@@ -122,7 +122,7 @@ def test_a_large_file_is_streamed(tmp_path, name):
 
 
 def test_every_format_has_a_reader_or_is_refused():
-    assert set(READERS) == set(FileFormat) - set(UNREADABLE)
+    assert {FileFormat.TEXT, *RECORD_READERS} == set(FileFormat) - set(UNREADABLE)
 
 
 def test_bad_paths(tmp_path):

@@ -1,71 +1,48 @@
-"""JSON Lines: one document for each line, which holds a text or a conversation."""
+"""JSON Lines: one record on each line."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-from jaxmodel.data.chat.conversations import read_conversation
-from jaxmodel.data.readers.base import Document, text_chunks
+from jaxmodel.data.readers.base import Located, text_lines
 from jaxmodel.support.errors import InputError
 
-_CHAT_KEYS = {"conversations", "conversation", "prompt", "completion", "instruction"}
 
-
-def read(path: Path, key: str) -> Iterator[Document]:
-    """`key` names the field that holds a line's text."""
-    for number, line in enumerate(_lines(path), 1):
+def read(path: Path, wanted: Collection[str]) -> Iterator[Located]:
+    for number, line in enumerate(text_lines(path), 1):
         # Files that were joined with `cat` keep their byte-order marks.
         if line := line.lstrip("\ufeff").strip():
-            yield _document(line, f"{path}, line {number}", key)
+            yield _record(line, f"{path}, line {number}")
 
 
-def _lines(path: Path) -> Iterator[str]:
-    pieces: list[str] = []
-    for chunk in text_chunks(path):
-        *line_ends, rest = chunk.split("\n")
-        for end in line_ends:
-            yield "".join([*pieces, end])
-            pieces = []
-        pieces.append(rest)
-    yield "".join(pieces)
-
-
-def _document(line: str, where: str, key: str) -> Document:
+def _record(line: str, where: str) -> Located:
     if line.startswith("["):
         raise InputError(f"{where}: a JSON array; jq -c '.[]' writes one object on each line")
     try:
-        record = json.loads(line)
+        value = json.loads(line)
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", error)
         raise InputError(f"{where}: not JSON ({reason}); write one object on each line") from None
-    if not isinstance(record, dict):
-        raise InputError(f"{where}: not a JSON object; write one object on each line")
-    if "\\u" in line and not _is_unicode(json.dumps(record, ensure_ascii=False)):
-        raise InputError(f"{where}: holds half of a surrogate pair; repair or remove the line")
-    if key == "text" and record.get("messages") is not None:
+    return checked_record(value, line, where)
+
+
+def checked_record(value: object, text: str, where: str) -> Located:
+    """`value` is what `text` was parsed to."""
+    if not isinstance(value, dict):
+        raise InputError(
+            f'{where}: not a JSON object; write each record as {{"text": ...}} '
+            'or {"messages": [...]}'
+        )
+    if value and all(isinstance(column, dict) and "0" in column for column in value.values()):
+        raise InputError(
+            f"{where}: holds whole columns, as pandas writes by default; "
+            'save it with to_json(orient="records")'
+        )
+    if "\\u" in text:
         try:
-            return Document(read_conversation(record), where)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-    if key not in record:
-        raise InputError(f"{where}: {_missing_key(record, key)}")
-    if not isinstance(record[key], str):
-        raise InputError(f'{where}: "{key}" must be a string, not {json.dumps(record[key])[:40]}')
-    return Document(record[key], where)
-
-
-def _missing_key(record: dict[str, Any], key: str) -> str:
-    fix = "rename the key, or use jaxmodel tokenize --json-key"
-    if _CHAT_KEYS & record.keys():
-        fix = 'write a chat as {"messages": [{"role": "user", "content": ...}, ...]}'
-    keys = [name for name, value in record.items() if value is not None]
-    return f'has neither "{key}" nor "messages", only {keys[:8]}; {fix}'
-
-
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise InputError(
+                f"{where}: holds half of a surrogate pair; repair or remove the record"
+            ) from None
+    return Located(value, where)

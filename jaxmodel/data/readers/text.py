@@ -8,8 +8,8 @@ from jaxmodel.data.readers.base import Document, text_chunks
 _MAX_CHARACTERS = 1 << 20
 
 
-def read(path: Path, key: str) -> Iterator[Document]:
-    """A long file is cut at the last line end within each 2**20 characters. `key` is unused."""
+def read(path: Path) -> Iterator[Document]:
+    """A long file is cut at the last line end within each 2**20 characters."""
     text = ""
     for chunk in text_chunks(path):
         text += chunk

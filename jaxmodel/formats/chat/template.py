@@ -100,7 +100,10 @@ def template_sources(assets: Assets) -> dict[str, str]:
     if for_tools := assets.get(TOOL_TEMPLATE):
         sources["tool_use"] = decode_text(for_tools, TOOL_TEMPLATE)
     if not sources.get("default"):
-        raise InputError("the model has no chat template; give it plain text")
+        raise InputError(
+            "the model has no chat template; give it plain text, or pass --chat-template with a "
+            "Jinja file or a chat model to jaxmodel train or eval"
+        )
     return sources
 
 
