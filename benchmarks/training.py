@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -63,11 +64,12 @@ def our_work(config: ModelConfig, tokens: np.ndarray, folder: str, update: bool)
     return work
 
 
-def their_work(folder: str, tokens: np.ndarray, update: bool) -> dict[str, Work]:
+def their_steps(model: Any, tokens: np.ndarray, update: bool) -> dict[str, Work]:
     """The same at each chunk size and way of running the experts."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    model = model.to(device).train()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=RATE, fused=True)
     ids = torch.tensor(tokens, device=device).long()
 
     def at(chunk: int, experts: str = "") -> Work:
@@ -80,7 +82,7 @@ def their_work(folder: str, tokens: np.ndarray, update: bool) -> dict[str, Work]
             loss = model(ids, labels=ids, use_cache=False).loss
             loss.backward()
             if update:
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                torch.nn.utils.clip_grad_norm_(trained, 1.0)
                 optimizer.step()
             optimizer.zero_grad()
             return loss.item()
@@ -95,11 +97,12 @@ def their_work(folder: str, tokens: np.ndarray, update: bool) -> dict[str, Work]
 
 def race(title: str, config: ModelConfig, shape: tuple[int, int], update: bool = False) -> Row:
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=shape, dtype=np.int32)
+    load = transformers.AutoModelForCausalLM.from_pretrained
     with tempfile.TemporaryDirectory() as folder:
         return compare(
             f"{title}, hidden {config.hidden_size}, {shape[0]} x {shape[1]} tokens",
             our_work(config, tokens, folder, update),
-            {"transformers": their_work(folder, tokens, update)},
+            {"transformers": their_steps(load(folder), tokens, update)},
             flops=jaxmodel.config.flops_per_token(config, shape[1]) * tokens.size,
         )
 

@@ -16,6 +16,7 @@ def load(
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "float32",
     rope_length: int | None = None,
+    adapter: PathLike | None = None,
     plain: str | tuple[str, ...] = (),
     group: "dist.ProcessGroup | None" = None,
     **options: Any,
@@ -27,12 +28,13 @@ def load(
             NPU, a GPU and the CPU.
         dtype: "float32", "bfloat16" or "float16". Decays, scan states and routers stay float32.
         rope_length: Pins longrope's factors and the dynamic base to those of this length.
+        adapter: A PEFT folder of LoRA weights, which are merged in.
         plain: Operators that never take their fused path on an NPU, or "all".
         group: A process group whose ranks share the experts. Each loads only its own, and all
             must then make the same calls.
         options: Those of the source's format.
     """
-    stored = formats.open_model(source, **options).with_rope_length(rope_length)
+    stored = formats.open_model(source, adapter=adapter, **options).with_rope_length(rope_length)
     return Model.from_stored(stored, device=device, dtype=dtype, plain=plain, group=group)
 
 

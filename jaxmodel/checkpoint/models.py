@@ -1,6 +1,5 @@
 """`load` and `save`."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,10 @@ from jax.typing import DTypeLike
 
 from jaxmodel import formats
 from jaxmodel.checkpoint.sources import on_newest_checkpoint, open_source
-from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.stored import StoredModel
+from jaxmodel.layers.named import weight_locations
 from jaxmodel.model import Model
-from jaxmodel.model.weights import from_stored, to_stored
+from jaxmodel.model.weights import from_stored, host_reader, to_stored
 from jaxmodel.support.errors import InputError
 from jaxmodel.support.files import PathLike
 
@@ -29,6 +28,7 @@ def load(
     mesh: Mesh | None = None,
     rope_length: int | None = None,
     step: int | None = None,
+    adapter: PathLike | None = None,
     **options: Any,
 ) -> Model:
     """Load a run folder, a model folder of any format, or a Hugging Face hub id.
@@ -38,12 +38,14 @@ def load(
         mesh: Weights go straight into their shards on it.
         rope_length: Replaces the config's field of that name.
         step: A run's checkpoint other than the newest.
-        options: The settings that a Megatron checkpoint does not store; see docs/megatron.md.
+        adapter: A PEFT folder of LoRA weights, which are merged in. A run's own always are.
+        options: `base`, where the base model of a LoRA run has moved to; or the settings that a
+            Megatron checkpoint does not store, for which see docs/megatron.md.
     """
 
     def read() -> Model:
-        stored = open_source(source, step=step, **options).with_rope_length(rope_length)
-        return from_stored(stored, dtype=dtype, mesh=mesh)
+        stored = open_source(source, step=step, adapter=adapter, **options)
+        return from_stored(stored.with_rope_length(rope_length), dtype=dtype, mesh=mesh)
 
     return on_newest_checkpoint(read)
 
@@ -57,6 +59,8 @@ def save(
     **options: Any,
 ) -> None:
     """Write a model folder, atomically, as "native", "hf", "megatron" or "blackmamba".
+
+    LoRA adapters are merged in, or with "peft" are written alone.
 
     `overwrite` replaces a model in the folder, and leaves its other files. With several hosts, all
     call this: the first writes each weight as it is gathered, and all return once it is done.
@@ -73,30 +77,30 @@ def save(
     if jax.process_count() == 1:
         write(to_stored(model))
     else:
-        _write_on_first_host(to_stored(model), write)
+        _write_on_first_host(model, write)
 
 
-def _write_on_first_host(stored: StoredModel, write: Callable[[StoredModel], None]) -> None:
+def _write_on_first_host(model: Model, write: Callable[[StoredModel], None]) -> None:
     """Gathering is collective, so the writer announces each weight that it is about to read."""
-    names = list(weight_specs(stored.config))
+    names, fetch = list(weight_locations(model)), host_reader(model)
 
     def announce(number: int) -> int:
         return int(multihost_utils.broadcast_one_to_all(np.int32(number)))
 
     if jax.process_index() > 0:
         while (number := announce(0)) >= 0:
-            stored.read(names[number])
+            fetch(names[number])
         if number == _FAILED:
             raise InputError("process 0 could not write the model; its output says why")
         return
 
     def read(name: str) -> np.ndarray:
         announce(names.index(name))
-        return stored.read(name)
+        return fetch(name)
 
     outcome = _FAILED
     try:
-        write(dataclasses.replace(stored, read=read))
+        write(to_stored(model, read))
         outcome = _WRITTEN
     finally:
         announce(outcome)

@@ -2,10 +2,10 @@
 
 import dataclasses
 import datetime
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from jaxmodel.config import ModelConfig, RunConfig
+from jaxmodel.config import ModelConfig, RunConfig, TrainConfig
 from jaxmodel.config.base import Config
 from jaxmodel.config.fields import Count, Size
 from jaxmodel.support.errors import require
@@ -36,22 +36,59 @@ class Order(Config):
         require(self.planned and self.stretches, "an order needs samples and a batch size")
 
     @classmethod
-    def fresh(cls, config: RunConfig) -> Self:
-        size = config.train.batch_size
-        first = Stretch(step=0, samples=0, batch_size=size)
-        return cls(planned=config.train.steps * size, stretches=(first,))
+    def fresh(cls, config: RunConfig, step: int = 0) -> Self:
+        """The order of data that is read from its beginning after `step`."""
+        order = cls(planned=1, stretches=tuple(_stretches(config.train, step, 0)))
+        return order.replace(planned=max(order.consumed(config.train.steps), 1))
+
+    def _stretch(self, step: int) -> Stretch:
+        return next((s for s in reversed(self.stretches) if s.step <= step), self.stretches[0])
+
+    def batch_size(self, step: int) -> int:
+        """That of the step which follows `step`."""
+        return self._stretch(step).batch_size
 
     def consumed(self, step: int) -> int:
         """The position in the data once `step` steps are done."""
-        last = next((s for s in reversed(self.stretches) if s.step <= step), self.stretches[0])
+        last = self._stretch(step)
         return last.samples + (step - last.step) * last.batch_size
 
-    def resumed(self, step: int, batch_size: int) -> Self:
-        """The order of a run that goes on after `step`, with this batch size."""
+    def steps_within(self, samples: int) -> int:
+        """The last step that consumes no more than these."""
+        begun = (s for s in reversed(self.stretches) if s.samples <= samples)
+        last = next(begun, self.stretches[0])
+        return last.step + (samples - last.samples) // last.batch_size
+
+    def resumed(self, step: int, train: TrainConfig) -> Self:
+        """The order of a run that goes on after `step`, with these batch sizes."""
         kept = [stretch for stretch in self.stretches if stretch.step < step]
-        if not kept or kept[-1].batch_size != batch_size:
-            kept.append(Stretch(step=step, samples=self.consumed(step), batch_size=batch_size))
+        for stretch in _stretches(train, step, self.consumed(step)):
+            if not kept or kept[-1].batch_size != stretch.batch_size:
+                kept.append(stretch)
         return self.replace(stretches=kept)
+
+
+def _stretches(train: TrainConfig, step: int, samples: int) -> Iterator[Stretch]:
+    """What is left of the ramp at this point, and then the full batch."""
+    for size, until in train.batch_ramp:
+        if samples < until:
+            yield Stretch(step=step, samples=samples, batch_size=size)
+            steps = -(-(until - samples) // size)
+            step, samples = step + steps, samples + steps * size
+    yield Stretch(step=step, samples=samples, batch_size=train.batch_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """The model that holds a run's frozen weights.
+
+    Attributes:
+        names: The model as it was named, and as an absolute path.
+        checksums: Of each weight that is read from it. The run folder holds any other frozen one.
+    """
+
+    names: tuple[str, ...] = ()
+    checksums: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 class Ancestor(Config):
@@ -61,11 +98,13 @@ class Ancestor(Config):
         names: The model or run as it was named, and as an absolute path.
         digest: A hash that distinguishes a moved copy of it from another model.
         model: The initial model's own config, before the run's config changed any of it.
+        step: Of a run, the checkpoint that this one went on from.
     """
 
     names: tuple[str, ...] = ()
     digest: str = ""
     model: ModelConfig | None = None
+    step: Count | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +116,10 @@ class Record:
         stacks: For each array that stacks repeated layers, the names of its weights in order.
         started: The local time of the first start, which chat templates get as the current time.
         ancestor: None for a run that began in version 1, which did not record it.
-        schedule_lag: The steps by which the schedule is behind, where it counts samples.
+        schedule_batch: Where the schedule counts samples, how many of them make one of its steps.
         model_v1: Only for a file of version 1: its model config before any upgrade.
         kernels: On an accelerator, the `ops.rankings.Rankings` that its kernels were chosen by.
+        base: Only where weights are frozen.
     """
 
     config: RunConfig
@@ -88,9 +128,10 @@ class Record:
     order: Order
     started: datetime.datetime
     ancestor: Ancestor | None
-    schedule_lag: float = 0
+    schedule_batch: int | None = None
     model_v1: ModelConfig | None = None
     kernels: Mapping[str, Any] | None = None
+    base: Base | None = None
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], modified_time: Callable[[], float]) -> Self:
@@ -100,13 +141,15 @@ class Record:
         if stored["version"] == 1:
             # Each start of such a run planned its order anew, read the clock, and wrote this file.
             started = datetime.datetime.fromtimestamp(modified_time())
-            return cls(config, data, stacks, Order.fresh(config), started, None, 0, config.model)
+            return cls(config, data, stacks, Order.fresh(config), started, None, None, config.model)
         started = datetime.datetime.fromisoformat(stored["started"])
         ancestor = stored["ancestor"] and Ancestor.from_dict(stored["ancestor"])
-        order, lag = Order.from_dict(stored["order"]), float(stored.get("schedule_lag", 0))
-        return cls(
-            config, data, stacks, order, started, ancestor, lag, kernels=stored.get("kernels")
+        order, batch = Order.from_dict(stored["order"]), stored.get("schedule_batch")
+        base = stored.get("base") and Base(
+            tuple(map(str, stored["base"]["names"])), dict(stored["base"]["checksums"])
         )
+        rest: dict[str, Any] = {"kernels": stored.get("kernels"), "base": base}
+        return cls(config, data, stacks, order, started, ancestor, batch and int(batch), **rest)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -116,7 +159,8 @@ class Record:
             "order": self.order.to_dict(),
             "started": self.started.isoformat(timespec="seconds"),
             "ancestor": self.ancestor and self.ancestor.to_dict(),
-            "schedule_lag": self.schedule_lag,
+            "schedule_batch": self.schedule_batch,
             "kernels": self.kernels,
             "stacks": self.stacks,
+            "base": self.base and dataclasses.asdict(self.base),
         }

@@ -2,14 +2,14 @@
 
     run.json            the record: see `record.py`
     tokenizer/          the tokenizer, chat template and generation config
-    checkpoints/STEP/   one Orbax checkpoint
+    checkpoints/STEP/   one Orbax checkpoint, of all that trains
+    frozen/             the frozen weights that no base model holds, as a checkpoint of step 0
 
 A bucket can neither append nor rename a folder, so nothing here does.
 """
 
 import contextlib
 import dataclasses
-import functools
 import json
 import math
 import os
@@ -20,16 +20,16 @@ from etils import epath
 from jaxmodel.checkpoint.errors import CheckpointRemoved
 from jaxmodel.checkpoint.record import RUN_VERSION, Record
 from jaxmodel.checkpoint.storage import accessing, brief, is_transient, replace_file, storage_path
-from jaxmodel.checkpoint.weight_reader import WeightReader
 from jaxmodel.config.training import CONFIG_VERSION
 from jaxmodel.formats.assets import ASSET_NAMES
 from jaxmodel.formats.native import upgrade_v1
-from jaxmodel.formats.stored import Assets, StoredModel
+from jaxmodel.formats.stored import Assets
 from jaxmodel.support.errors import InputError, notice
-from jaxmodel.support.files import PathLike, decode_text, is_remote, parse_json, require_version
+from jaxmodel.support.files import PathLike, decode_text, parse_json, require_version
 
 COMMIT_FILE = "commit_success.txt"
 RECORD = "run.json"
+FROZEN = "frozen"
 # Orbax writes the metadata first, the manifest after the last array, then the time of the commit
 # into the metadata, and last the commit file.
 _METADATA, _MANIFEST = "_CHECKPOINT_METADATA", "manifest.ocdbt"
@@ -93,6 +93,20 @@ class RunFolder:
             return Assets(
                 tuple((n, file.read_bytes()) for n, file in files.items() if file.exists())
             )
+
+    @property
+    def frozen(self) -> "RunFolder":
+        return RunFolder(os.path.join(self.name, FROZEN))
+
+    def chosen_step(self, step: int | None) -> int:
+        """`step` if it has a complete checkpoint, or by default the newest that has."""
+        step = self.latest_step() if step is None else step
+        if step is None:
+            self.require_known_status()
+            raise InputError(f"{self} has no whole checkpoint yet; let it train until it saves")
+        if step not in (steps := self.steps()):
+            raise InputError(f"{self} has no checkpoint of step {step}; choose from {steps}")
+        return step
 
     def checkpoint(self, step: int) -> epath.Path:
         return self.path / "checkpoints" / str(step)
@@ -171,22 +185,3 @@ def _is_committed(checkpoint: epath.Path) -> bool | None:
         return bool(json.loads((checkpoint / _METADATA).read_bytes())["commit_timestamp_nsecs"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
-
-
-def open_run(path: PathLike, *, step: int | None = None) -> StoredModel:
-    """The weights of a run's newest complete checkpoint, or of the one at `step`."""
-    folder = RunFolder(path)
-    if is_remote(path) and not folder.has_record():
-        raise InputError(
-            f"{folder} has no {RECORD}, and only run folders are read from a bucket; "
-            "check the path, or copy the model to a disk"
-        )
-    record = folder.read_record()
-    step = folder.latest_step() if step is None else step
-    if step is None:
-        folder.require_known_status()
-        raise InputError(f"{folder} has no whole checkpoint yet; let it train until it saves")
-    if step not in (steps := folder.steps()):
-        raise InputError(f"{folder} has no checkpoint of step {step}; choose from {steps}")
-    reader = WeightReader(functools.partial(folder.reading, step), record)
-    return StoredModel(record.config.model, reader, folder.read_assets())

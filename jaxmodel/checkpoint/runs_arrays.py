@@ -48,7 +48,8 @@ class Saver:
         self.wait()
         options = jax.tree.map(lambda _: ocp.SaveArgs(), arrays)
         # Each layer of a stack gets chunks of its own, so that it can be read alone.
-        options["weights"] |= dict.fromkeys(self._stacks, ocp.SaveArgs(shard_axes=(0,)))
+        for key in options["weights"].keys() & set(self._stacks):
+            options["weights"][key] = ocp.SaveArgs(shard_axes=(0,))
         request = ocp.args.PyTreeSave(arrays, save_args=options)
         with self._writing(step):
             self._checkpointer.save(self._folder.checkpoint(step), args=request)

@@ -1,35 +1,81 @@
 """Opening what the user names as a model: a run folder, a model folder or a hub id."""
 
+import dataclasses
+import functools
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jaxmodel.checkpoint.errors import CheckpointRemoved
-from jaxmodel.checkpoint.runs import open_run
+from jaxmodel.checkpoint.frozen import FrozenWeights
+from jaxmodel.checkpoint.runs import RECORD, RunFolder
+from jaxmodel.checkpoint.weight_reader import WeightReader
 from jaxmodel.config import ModelConfig
+from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats import folders
+from jaxmodel.formats.adapters import Adapter
 from jaxmodel.formats.run_paths import is_run
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.support.errors import InputError, notice
-from jaxmodel.support.files import PathLike
+from jaxmodel.support.errors import InputError, notice, require
+from jaxmodel.support.files import PathLike, is_remote
 
 Result = TypeVar("Result")
 _RETRIES = 3
 
 
-def open_source(source: PathLike, *, step: int | None = None, **options: Any) -> StoredModel:
+def open_source(
+    source: PathLike,
+    *,
+    step: int | None = None,
+    base: PathLike | None = None,
+    adapter: PathLike | None = None,
+    **options: Any,
+) -> StoredModel:
     """A run's checkpoint of `step`, by default its newest, or what `formats.open_model` opens."""
     if not is_run(source):
-        if step is not None:
-            raise InputError(f"a step needs a run folder, and {source} is none; leave it out")
-        return folders.open_model(source, **options)
+        for what, value in (("a step", step), ("a base", base)):
+            require(value is None, f"{what} needs a run folder, and {source} is none; leave it out")
+        return folders.open_model(source, adapter=adapter, **options)
     if options:
         raise InputError(f"{source} is a run folder, which takes no {', '.join(options)}")
-    return open_run(source, step=step)
+    return folders.with_adapter(open_run(source, step=step, base=base), adapter)
+
+
+def open_run(
+    path: PathLike, *, step: int | None = None, base: PathLike | None = None
+) -> StoredModel:
+    """The weights of a checkpoint, with any adapter merged. `base` is where its base lies now."""
+    folder = RunFolder(path)
+    if is_remote(path) and not folder.has_record():
+        raise InputError(
+            f"{folder} has no {RECORD}, and only run folders are read from a bucket; "
+            "check the path, or copy the model to a disk"
+        )
+    record = folder.read_record()
+    model, assets = record.config.model, folder.read_assets()
+    trained = WeightReader(functools.partial(folder.reading, folder.chosen_step(step)), record)
+    needs_base = record.base and record.base.checksums
+    require(base is None or needs_base, f"{folder} holds all its weights; leave out the base")
+    if not record.base:
+        return StoredModel(model, trained, assets)
+    frozen = FrozenWeights(folder, record, [os.fspath(base)] if base else ())
+    specs = record.config.tuning.apply(weight_specs(model))
+    adapter = dataclasses.replace(
+        Adapter.of(specs, trained),
+        base=_lasting_name(frozen.names) if needs_base else None,
+        base_config=record.ancestor.model if record.ancestor else None,
+    )
+    return StoredModel(model, adapter.merged(frozen, specs), assets, adapter)
+
+
+def _lasting_name(names: tuple[str, ...]) -> str | None:
+    """A folder's absolute path, or a hub id."""
+    return next((name for name in reversed(names) if os.path.exists(name)), next(iter(names), None))
 
 
 def open_config(source: PathLike, **options: Any) -> tuple[str, ModelConfig]:
     """A source's format and config. Of a hub model, this fetches only `config.json`."""
-    if is_run(source) or "step" in options:
+    if is_run(source) or {"step", "base"} & set(options):
         return "run", open_source(source, **options).config
     return folders.open_config(source, **options)
 

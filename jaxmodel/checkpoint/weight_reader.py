@@ -20,7 +20,7 @@ class WeightReader:
     ) -> None:
         """`reading` yields the checkpoint's path, and translates the errors raised inside it."""
         self._reading = reading
-        self._specs = weight_specs(record.config.model)
+        self._specs = record.config.tuning.apply(weight_specs(record.config.model))
         self._stacks = record.stacks
         self._stack_of = {name: key for key, names in record.stacks.items() for name in names}
         self._unread: dict[str, np.ndarray] = {}

@@ -19,6 +19,7 @@ from jaxmodel.terminal.console import Parser, positive_int
 
 _WRITE_OPTIONS = {
     "hf": ("family",),
+    "peft": ("family",),
     "blackmamba": ("safetensors",),
     "megatron": (
         *("tp", "pp", "ep", "virtual_stages"),
@@ -46,9 +47,8 @@ def _convert(args: argparse.Namespace, options: dict[str, Any]) -> None:
     if args.drop_mtp:
         stored = stored.without_mtp()
     folders.write_model(stored, args.dest, format=args.to, overwrite=args.overwrite, **options)
-    say(
-        f"wrote {count_parameters(stored.config, mtp=True):,} parameters to {args.dest} ({args.to})"
-    )
+    size = f"{count_parameters(stored.config, mtp=True):,} parameters"
+    say(f"wrote {'the adapter' if args.to == 'peft' else size} to {args.dest} ({args.to})")
 
 
 def _parser() -> Parser:
@@ -60,7 +60,12 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a run folder, a model folder of any format, or a hub id")
     add("dest", metavar="DEST", help="the folder to write; it appears whole or not at all")
-    add("--to", choices=folders.WRITABLE, default="native", help="the format to write (native)")
+    add(
+        "--to",
+        choices=folders.WRITABLE,
+        default="native",
+        help="the format to write (native); peft is a run's LoRA adapter, which the others merge",
+    )
     add("--overwrite", action="store_true", help="replace the model in DEST; its other files stay")
     add(
         "--dtype",
@@ -75,7 +80,9 @@ def _parser() -> Parser:
         help="the length that selects longrope's factors and the dynamic base",
     )
     add("--drop-mtp", action="store_true", help="leave out multi-token prediction")
-    add("--family", metavar="MODEL_TYPE", help="with --to hf (the source's, or the nearest)")
+    add(
+        "--family", metavar="MODEL_TYPE", help="with --to hf or peft (the source's, or the nearest)"
+    )
     add(
         "--safetensors",
         action="store_true",
@@ -95,10 +102,11 @@ def _parser() -> Parser:
 
 def _write_options(args: argparse.Namespace) -> dict[str, Any]:
     by_format = {format: given(args, *names) for format, names in _WRITE_OPTIONS.items()}
+    own = by_format.get(args.to, {})
     for format, options in by_format.items():
-        if options and format != args.to:
+        if options and options != own:
             raise InputError(f"{flag_name(next(iter(options)))} needs --to {format}")
-    return by_format.get(args.to, {})
+    return own
 
 
 def _with_tokenizer(stored: StoredModel, source: str) -> StoredModel:

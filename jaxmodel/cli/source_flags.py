@@ -12,6 +12,8 @@ from jaxmodel.terminal.console import positive_int
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading").add_argument
     add("--step", type=positive_int, metavar="N", help="of a run's checkpoint (the newest)")
+    add("--base", metavar="MODEL", help="where the base model of a LoRA run has moved to")
+    add("--adapter", metavar="FOLDER", help="a PEFT adapter to merge in")
     add("--activation", metavar="NAME", help="of a BlackMamba checkpoint's MLPs (gelu)")
     add = parser.add_argument_group("reading a Megatron checkpoint").add_argument
     add("--megatron-flags", metavar="WORDS", help='the launch flags, as --megatron-flags="..."')
@@ -21,4 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_options(args: argparse.Namespace) -> dict[str, Any]:
     """The options of `open_source` that were given."""
-    return given(args, "step", "activation", "megatron_flags", "trainer", "expert_placement")
+    return given(
+        args,
+        "step",
+        "base",
+        "adapter",
+        "activation",
+        "megatron_flags",
+        "trainer",
+        "expert_placement",
+    )

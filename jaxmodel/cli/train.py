@@ -3,44 +3,39 @@
 import argparse
 import contextlib
 import re
-from collections.abc import Callable
-from typing import get_args
+from typing import Any
 
 from jaxmodel.checkpoint.record import Record
 from jaxmodel.checkpoint.sources import open_config
 from jaxmodel.cli import runtime
-from jaxmodel.cli.arguments import flag_name, given
 from jaxmodel.cli.distributed import add_host_arguments, hosts_from
-from jaxmodel.config import MeshConfig, ModelConfig, OptimizerConfig, RunConfig, TrainConfig, preset
+from jaxmodel.cli.train_flags import add_setting_arguments, with_flags
+from jaxmodel.config import (
+    AttentionConfig,
+    MeshConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RunConfig,
+    TrainConfig,
+    preset,
+)
 from jaxmodel.config.layout import default_mesh
 from jaxmodel.config.presets import PRESETS
-from jaxmodel.config.training import Remat, read_toml
+from jaxmodel.config.training import read_toml
 from jaxmodel.config.weights import weight_shapes
-from jaxmodel.support.errors import InputError, notice
+from jaxmodel.support.errors import InputError, notice, require
 from jaxmodel.terminal.console import Parser, positive_int
 
-# Each of these flags sets the field of its name.
-_TRAIN_FLAGS: dict[str, tuple[Callable[[str], int], str]] = {
-    "steps": (positive_int, "the step to train to; raise it to go on with a finished run"),
-    "batch_size": (positive_int, "sequences in a step, over all devices"),
-    "seq_len": (positive_int, "tokens in a sequence"),
-    "accumulation": (positive_int, "split each batch into N parts, to save memory"),
-    "seed": (int, "for the weights, the order of the data and dropout"),
-    "save_every": (positive_int, "steps between checkpoints"),
-    "keep": (positive_int, "how many checkpoints to keep"),
-    "eval_every": (positive_int, "steps between validations"),
-    "eval_steps": (int, "batches in a validation; 0 for none"),
-}
 _FINE_TUNING_STEPS = 200
-_FINE_TUNING_LR = 2e-5
+_FINE_TUNING_LR, _LORA_LR = 2e-5, 2e-4
 
 
 def _parser() -> Parser:
     parser = Parser(
         "jaxmodel train",
         "Train a model, or fine-tune one. The same command again resumes.\n"
-        "A flag overrides what the preset or the config says. With neither, nor --init,\n"
-        "the run in --out goes on with its own settings.",
+        "A flag overrides what the preset or the config says. With neither, nor --init\n"
+        "or --from, the run in --out goes on with its own settings.",
         "jaxmodel train --preset tiny --data notes.txt --out runs/tiny --mesh tp=2,ep=2",
     )
     model_group = parser.add_argument_group("what to train")
@@ -52,64 +47,25 @@ def _parser() -> Parser:
         metavar="MODEL",
         help="start from this model: a run folder, a model folder or a hub id",
     )
-    model_group.add_argument(
-        "--out", required=True, metavar="DIR", help="the run folder; may be gs://"
-    )
-
-    data = parser.add_argument_group("data")
-    data.add_argument(
-        "--data",
-        dest="paths",
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="text, JSON Lines, folders or .bin/.idx prefixes; to blend, put a weight before each",
-    )
-    data.add_argument(
-        "--valid-data",
-        dest="valid_paths",
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="validation data, in place of a share of --data",
-    )
-    data.add_argument(
-        "--split",
-        type=_shares,
-        metavar="A,B,C",
-        help="the shares of --data for training, validation and test (969,30,1)",
-    )
-    data.add_argument(
-        "--tokenizer",
-        metavar="SOURCE",
-        help="'bytes', a folder or a hub id (that of --init, else bytes)",
-    )
-    data.add_argument(
-        "--data-cache",
-        metavar="DIR",
-        help="keep tokenized text and large orders for the next start",
-    )
-
-    add = parser.add_argument_group("training").add_argument
-    for name, (kind, text) in _TRAIN_FLAGS.items():
-        add(flag_name(name), type=kind, metavar="N", help=text)
-    add("--lr", type=float, help="the peak learning rate; the final one scales along")
-    add("--warmup-steps", type=int, metavar="N", help="steps to reach the peak")
+    add = model_group.add_argument
     add(
-        "--dtype",
-        choices=("float32", "bfloat16"),
-        help="what to compute in (with --init on an accelerator, bfloat16)",
+        "--from",
+        dest="load",
+        metavar="RUN",
+        help="go on from that run, with its step, moments and settings, as a new phase in --out",
     )
-    add("--remat", choices=get_args(Remat), help="what to recompute, to save memory")
-    add(
-        "--mesh",
-        metavar="AXES",
-        help="sizes of dp, fsdp, cp, ep and tp: tp=2,ep=2 (all accelerators)",
-    )
+    add("--from-step", type=positive_int, metavar="N", help="of its checkpoint (the newest)")
+    add("--out", metavar="DIR", help="the run folder; may be gs://")
+    add("--dry-run", action="store_true", help="print the settings and a sample, and stop")
+
+    add_setting_arguments(parser)
 
     add = parser.add_argument_group("watching").add_argument
     add("--log-every", type=positive_int, metavar="N", help="steps between lines")
     add("--tensorboard", metavar="DIR", help="for events, not OUT/tensorboard")
+    add("--wandb-project", metavar="NAME", help="log to Weights & Biases")
+    add("--wandb-name", metavar="NAME", help="the run's name there (that of --out)")
+    add("--wandb-entity", metavar="NAME", help="the team there")
     add("--profile", type=_step_range, metavar="FIRST:LAST", help="trace these steps")
     add_host_arguments(parser)
     return parser
@@ -121,39 +77,25 @@ def _step_range(text: str) -> tuple[int, int]:
     raise argparse.ArgumentTypeError(f"needs a first and a last step like 10:12, not {text!r}")
 
 
-def _shares(text: str) -> list[float]:
-    if re.fullmatch(r"[0-9]*\.?[0-9]+( *, *[0-9]*\.?[0-9]+){0,2}", text.strip()):
-        return [*map(float, text.split(",")), 0, 0][:3]
-    raise argparse.ArgumentTypeError(f"needs up to three shares like 90,10,0, not {text!r}")
-
-
-def _fine_tuning_config(model: ModelConfig, run: Record | None) -> RunConfig:
+def _fine_tuning_config(model: ModelConfig, run: Record | None, lr: float) -> RunConfig:
     """Default settings for fine-tuning, used when `--init` has no preset or config."""
     default_length = min(TrainConfig.seq_len, model.max_length or TrainConfig.seq_len)
     length = run.config.train.seq_len if run else default_length
     return RunConfig(
         model=model,
         train=TrainConfig(steps=_FINE_TUNING_STEPS, seq_len=length, save_every=100),
-        optimizer=OptimizerConfig(lr=_FINE_TUNING_LR, min_lr=_FINE_TUNING_LR / 10, weight_decay=0),
+        optimizer=OptimizerConfig(lr=lr, min_lr=lr / 10, weight_decay=0),
     )
 
 
-def _with_flags(config: RunConfig, args: argparse.Namespace) -> RunConfig:
-    train = given(args, *_TRAIN_FLAGS, "dtype", "remat")
-    data = given(args, "paths", "valid_paths", "split", "tokenizer")
-    if args.split and data.get("valid_paths", config.data.valid_paths):
-        raise InputError(
-            "with validation data of its own, all of --data is trained on; drop --split"
-        )
-    optimizer = given(args, "lr", "warmup_steps")
-    if args.lr is not None and config.optimizer.lr:
-        optimizer["min_lr"] = args.lr * (config.optimizer.min_lr / config.optimizer.lr)
-    return config.replace(
-        train=config.train.replace(**train),
-        optimizer=config.optimizer.replace(**optimizer),
-        data=config.data.replace(**data),
-        mesh=config.mesh if args.mesh is None else MeshConfig.parse(args.mesh),
-    )
+def _with_room(config: RunConfig, before: RunConfig) -> RunConfig:
+    """A phase on longer sequences makes that the model's limit, which its exports then state."""
+    model, length = config.model, config.train.seq_len
+    attends = any(model.branches(AttentionConfig))
+    limit = model.max_length or (before.train.seq_len if attends else length)
+    if length <= max(limit, before.train.seq_len) or model.learned_positions:
+        return config
+    return config.replace(model=model.replace(max_length=length))
 
 
 def _preset_config(name: str, model: ModelConfig | None) -> RunConfig:
@@ -177,22 +119,27 @@ def _config(args: argparse.Namespace, model: ModelConfig | None, run: Record | N
     elif args.config is not None:
         config = RunConfig.from_toml(args.config, model=model)
     elif args.init is not None and model:
-        config = _fine_tuning_config(model, run)
+        has_lora = any(x is not None for name, x in vars(args).items() if name.startswith("lora_"))
+        config = _fine_tuning_config(model, run, _LORA_LR if has_lora else _FINE_TUNING_LR)
     elif run:
         config = run.config
     else:
         raise InputError(
-            f"{args.out} holds no checkpoint to go on from, so say what to train: "
+            f"{args.out or '--out'} holds no checkpoint to go on from, so say what to train: "
             "give --preset NAME, --config FILE.toml or --init MODEL"
         )
-    config = _with_flags(config, args)
+    config = with_flags(config, args)
+    if args.load is not None and run and not args.max_length:
+        config = _with_room(config, run.config)
     config.model.check_mesh(config.mesh)
     return config
 
 
-def _run_to_resume(out: str) -> Record | None:
+def _run_to_resume(out: str | None) -> Record | None:
     from jaxmodel.checkpoint.runs import RunFolder  # Its storage library would slow `--help`.
 
+    if out is None:
+        return None
     folder = RunFolder(out)
     if folder.has_record():
         folder.require_known_status()
@@ -201,7 +148,7 @@ def _run_to_resume(out: str) -> Record | None:
 
 def _initial_config(args: argparse.Namespace, run: Record) -> ModelConfig | None:
     """The config of the model that a run started from, which need not exist any more."""
-    if run.ancestor and run.ancestor.model:
+    if run.ancestor and run.ancestor.model and not (args.load or run.ancestor.step):
         return run.ancestor.model
     unnamed = args.config is not None and "model" not in read_toml(args.config)
     return run.config.model if args.init is not None or unnamed else None
@@ -232,9 +179,26 @@ def _for_accelerators(config: RunConfig, args: argparse.Namespace, run: Record |
     return config.replace(mesh=default_mesh(config, jax.device_count()))
 
 
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.out is None and not args.dry_run:
+        parser.error("the following arguments are required: --out")
+    require(args.load is None or args.init is None, "give either --from or --init, not both")
+    require(args.load is not None or not args.from_step, "--from-step needs --from RUN")
+    require(
+        args.wandb_project or not (args.wandb_name or args.wandb_entity),
+        "--wandb-name and --wandb-entity need --wandb-project",
+    )
+    return args
+
+
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = _parse(argv)
     hosts, run = hosts_from(args), _run_to_resume(args.out)
+    if args.load is not None and not run:
+        run = _run_to_resume(args.load)
+        require(run, f"--from {args.load} holds no checkpoint of a run; for a model, use --init")
     if args.init is None or run:
         config = _config(args, _initial_config(args, run) if run else None, run)
         runtime.prepare(config.mesh.devices, hosts=hosts)
@@ -253,13 +217,26 @@ def main(argv: list[str]) -> int:
         config = _for_accelerators(config, args, run)
     # The config was made from the initial model's own, so every change to it is intended.
     initial = None if args.init is None else InitialModel.of(args.init, unintended=lambda *_: [])
+    start: dict[str, Any] = {
+        "init": initial,
+        "load": args.load,
+        "load_step": args.from_step,
+        "restart_data": True,
+    }
+    if args.dry_run:
+        from jaxmodel.train.preview import preview
+
+        print(preview(config, args.out, cache_dir=args.data_cache, **start))
+        return 0
+    wandb = {name: getattr(args, f"wandb_{name}") for name in ("project", "name", "entity")}
     state = runtime.train(
         config,
         args.out,
-        init=initial,
         tensorboard=args.tensorboard,
+        wandb=wandb if args.wandb_project else None,
         log_every=args.log_every,
         profile=args.profile,
         cache_dir=args.data_cache,
+        **start,
     )
     return 0 if state else 1

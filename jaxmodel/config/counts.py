@@ -1,6 +1,7 @@
 """Parameter and FLOP counts, from a config alone."""
 
 from jaxmodel.config.model import ModelConfig
+from jaxmodel.config.training import RunConfig
 from jaxmodel.config.weights import branch_specs, weight_specs
 
 
@@ -31,3 +32,17 @@ def flops_per_token(config: ModelConfig, seq_len: int, *, training: bool = True)
         flops += 2 * sum(spec.active_size for spec in specs if spec.role in ("matrix", "conv"))
         flops += branch.mixing_flops(seq_len)
     return flops * (3 if training else 1)
+
+
+def training_flops(config: RunConfig) -> float:
+    """`flops_per_token` for a run. A frozen matrix has no gradient, and an adapter adds its own."""
+    model = config.model
+    flops = flops_per_token(model, config.train.seq_len)
+    if config.tuning:
+        head = "embedding" if model.tied_head else "head"
+        for name, spec in config.tuning.apply(weight_specs(model)).items():
+            if spec.frozen and (spec.role in ("matrix", "conv") or name == head):
+                flops -= 2 * spec.active_size
+            elif spec.is_adapter:
+                flops += 6 * spec.active_size
+    return flops

@@ -1,9 +1,9 @@
 """The config of the optimiser and its schedule."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from jaxmodel.config.base import Config
-from jaxmodel.config.fields import NonNegative, Positive, Rate, Size
+from jaxmodel.config.fields import NonNegative, Positive, Range, Rate
 from jaxmodel.support.errors import require
 
 
@@ -39,7 +39,7 @@ class OptimizerConfig(Config):
     clip_norm: NonNegative = 1.0
     muon_momentum: Rate = 0.95
     muon_nesterov: bool = True
-    muon_steps: Size = 5
+    muon_steps: Annotated[int, Range(1, 100, "from 1 to 100")] = 5
     muon_polynomials: Literal["simple", "quintic"] = "simple"
     muon_rms: Positive | None = 0.2
 

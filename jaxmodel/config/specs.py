@@ -87,6 +87,11 @@ class WeightSpec:
         return self.trainable and not self.frozen
 
     @property
+    def is_adapter(self) -> bool:
+        """Whether it is one of an adapter's two factors."""
+        return "adapter" in self.axes
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

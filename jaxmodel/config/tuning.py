@@ -54,7 +54,7 @@ class Tuning(Config):
         """
         if not self:
             return specs
-        tuned = {}
+        tuned: Specs = {}
         for name, spec in specs.items():
             frozen = matches(prefix + name, self.freeze)
             if self.lora and not frozen and not matches(prefix + name, self.lora.train):

@@ -14,9 +14,9 @@ from jaxmodel.support.files import PathLike, is_remote, real_path
 from jaxmodel.support.scratch import is_scratch, scratch_folder
 
 # A folder is read as a model once it has one of these, so they are removed first and added last.
-_MARKER_FILES = ("config.json", "latest_checkpointed_iteration.txt")
+_MARKER_FILES = ("config.json", "latest_checkpointed_iteration.txt", "adapter_config.json")
 _WEIGHTS = re.compile(
-    r"(model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
+    r"(model|pytorch_model|adapter_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _MEGATRON_MODEL = ("release", "flags.txt")
 MEGATRON_RUN = re.compile(r"iter_[0-9]+|mp_rank_[0-9_]+|.+\.distcp")

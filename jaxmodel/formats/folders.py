@@ -1,6 +1,7 @@
 """Opening a model folder of any format, and writing one."""
 
 import dataclasses
+import functools
 import inspect
 import shlex
 import warnings
@@ -13,6 +14,7 @@ import numpy as np
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.weights import weight_specs
+from jaxmodel.formats.adapters import Read
 from jaxmodel.formats.assets import ASSET_NAMES
 from jaxmodel.formats.destination import model_folder
 from jaxmodel.formats.dtypes import DTYPES, numpy_dtype
@@ -22,17 +24,30 @@ from jaxmodel.formats.run_paths import enclosing_run, is_run
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.formats.tensors import has_tensors
 from jaxmodel.support.errors import InputError, Notice, require, suggestion
-from jaxmodel.support.files import PathLike, read_json
+from jaxmodel.support.files import PathLike, read_json, real_path
 
 WRITABLE = tuple(name for name, format in FORMATS.items() if format.writable)
 
 
-def open_model(source: PathLike, **options: Any) -> StoredModel:
+def open_model(source: PathLike, *, adapter: PathLike | None = None, **options: Any) -> StoredModel:
     """Open a model folder of any format, or a hub id such as `owner/name[@revision]`.
 
     The config, and every tensor's name and shape, are checked now; weights are read on demand.
     `options` give the settings that a Megatron or BlackMamba checkpoint does not store.
+    `adapter` is a PEFT folder or hub id, whose LoRA weights are merged in.
     """
+    return with_adapter(_open(source, options), adapter)
+
+
+def with_adapter(stored: StoredModel, adapter: PathLike | None) -> StoredModel:
+    if adapter is None:
+        return stored
+    from jaxmodel.formats.peft.reading import merged
+
+    return merged(stored, adapter)
+
+
+def _open(source: PathLike, options: Mapping[str, Any]) -> StoredModel:
     folder, format = _detect(source)
     module = FORMATS[format].module
     if not FORMATS[format].has_config_json:
@@ -65,14 +80,16 @@ def write_model(
     drop_mtp: bool = False,
     **options: Any,
 ) -> None:
-    """Write a model as "native", "hf", "megatron" or "blackmamba", atomically.
+    """Write a model as "native", "hf", "megatron" or "blackmamba", or its adapter as "peft".
 
-    `overwrite` replaces a model in the folder, and leaves its other files. `drop_mtp` leaves out
-    multi-token prediction, for a format that has no place for it. `options` are the
-    format's own, such as `family` for "hf".
+    That is atomic. `overwrite` replaces a model in the folder, and leaves its other files.
+    `drop_mtp` leaves out multi-token prediction, for a format that has no place for it.
+    `options` are the format's own, such as `family` for "hf".
     """
     if format not in WRITABLE:
         raise InputError(f"cannot write the format {format!r}; {suggestion(format, WRITABLE)}")
+    if (base := stored.adapter and stored.adapter.base) and real_path(base) == real_path(folder):
+        raise InputError(f"{folder} holds the frozen weights that the run needs; name a new folder")
     if drop_mtp:
         stored = stored.without_mtp()
     elif stored.config.mtp and not _fits(format, stored.config, options):
@@ -95,7 +112,7 @@ def _holds_model(folder: Path) -> bool:
 
 def fitting_formats(config: ModelConfig) -> list[str]:
     """The formats that `write_model` can write this model in."""
-    return [format for format in WRITABLE if _fits(format, config, {})]
+    return [format for format in WRITABLE if FORMATS[format].whole and _fits(format, config, {})]
 
 
 def _fits(format: str, config: ModelConfig, options: Mapping[str, Any]) -> bool:
@@ -115,15 +132,19 @@ def cast(stored: StoredModel, dtype: str) -> StoredModel:
         raise InputError(f"there is no weight type {dtype!r}; {suggestion(dtype, known)}")
     specs = weight_specs(stored.config)
 
-    def read(name: str) -> np.ndarray:
-        weight = stored.read(name)
+    def narrowed(read: Read, name: str) -> np.ndarray:
+        weight, keeps = read(name), name in specs and specs[name].float32
         try:
             with np.errstate(over="raise"):
-                return weight.astype(numpy_dtype("float32" if specs[name].float32 else dtype))
+                return weight.astype(numpy_dtype("float32" if keeps else dtype))
         except FloatingPointError:
             raise InputError(f"{name} has values too large for {dtype}; use bfloat16") from None
 
-    return dataclasses.replace(stored, read=read)
+    if adapter := stored.adapter:
+        adapter = dataclasses.replace(adapter, read=functools.partial(narrowed, adapter.read))
+    return dataclasses.replace(
+        stored, read=functools.partial(narrowed, stored.read), adapter=adapter
+    )
 
 
 def _detect(source: PathLike) -> tuple[Path, str]:

@@ -21,18 +21,17 @@ with a leading axis of experts kept in front. For example:
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.config.specs import WeightSpec
 from jaxmodel.config.weights import weight_specs
+from jaxmodel.formats.adapters import Read
 from jaxmodel.formats.dtypes import DTYPES
 from jaxmodel.formats.tensors import Shape, Tensors
 from jaxmodel.support.errors import InputError
-
-Read = Callable[[str], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +58,12 @@ class Link:
     @property
     def parts(self) -> tuple[str, ...]:
         return (self.names,) if isinstance(self.names, str) else self.names
+
+    def join(self, parts: list[np.ndarray]) -> np.ndarray:
+        """Their tensor, from a (..., outputs, inputs) array for each of our weights."""
+        axis = -1 if self.on_inputs else -2
+        cut = [np.split(part, self.blocks, axis) for part in parts]
+        return _joined([piece for block in zip(*cut, strict=True) for piece in block], axis)
 
 
 def linear(
@@ -150,11 +155,11 @@ class NameMap:
 
     def __init__(self, config: ModelConfig, links: Iterable[Link]) -> None:
         self._specs = weight_specs(config)
-        self._links: dict[str, Link] = {}
+        self.links: dict[str, Link] = {}
         self._links_of: dict[str, list[Link]] = {name: [] for name in self._specs}
         for link in links:
             if names := tuple(name for name in link.parts if name in self._specs):
-                link = self._links[link.key] = dataclasses.replace(link, names=names)
+                link = self.links[link.key] = dataclasses.replace(link, names=names)
                 for name in names:
                     self._links_of[name].append(link)
         for name, weight_links in self._links_of.items():
@@ -163,7 +168,7 @@ class NameMap:
             experts = [link.expert for link in weight_links]
             if experts != [None] and experts != list(range(self._specs[name].shape[0])):
                 raise ValueError(f"{name} is linked to the experts {experts}")
-        self.shapes: dict[str, Shape] = {key: self._shape(x) for key, x in self._links.items()}
+        self.shapes: dict[str, Shape] = {key: self._shape(x) for key, x in self.links.items()}
         """Their keys and shapes."""
 
     def reader(self, tensors: Tensors) -> Read:
@@ -192,15 +197,12 @@ class NameMap:
             return stacked[name][expert]
 
         def make(key: str) -> np.ndarray:
-            link = self._links[key]
+            link = self.links[key]
             parts = [
                 layout.theirs(ours(name, link.expert))
                 for name, layout in self._layouts(link).items()
             ]
-            axis = -1 if link.on_inputs else -2
-            cut = [np.split(part, link.blocks, axis) for part in parts]
-            pieces = [piece for block in zip(*cut, strict=True) for piece in block]
-            return _joined(pieces, axis).reshape(self.shapes[key])
+            return link.join(parts).reshape(self.shapes[key])
 
         return Tensors("the model", self.shapes, make)
 

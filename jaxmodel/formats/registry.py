@@ -25,6 +25,7 @@ class Format:
 
     Attributes:
         path: Its module, within `jaxmodel.formats`.
+        whole: It holds a whole model, and not only an adapter.
         export_check: `module:function`. The function takes a config, and raises `InputError` if
             the format cannot hold that model. None if it holds every model.
     """
@@ -32,6 +33,7 @@ class Format:
     path: str
     has_config_json: bool = True
     writable: bool = True
+    whole: bool = True
     export_check: str | None = None
 
     @property
@@ -51,5 +53,6 @@ FORMATS = {
     ),
     "blackmamba": Format("blackmamba.folder", export_check="blackmamba.folder:to_config_json"),
     "state-spaces": Format("statespaces", writable=False),
+    "peft": Format("peft.folder", has_config_json=False, whole=False),
 }
 """Detection tries them in this order, those with a config.json first."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxmodel.config import DynamicScaling, ModelConfig
+from jaxmodel.formats.adapters import Adapter
 from jaxmodel.support.errors import notice
 
 
@@ -25,11 +26,16 @@ class Assets:
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
-    """`read(name)` gives one weight of `weight_specs(config)`, in the type it is stored in."""
+    """`read(name)` gives one weight of `weight_specs(config)`, in the type it is stored in.
+
+    Attributes:
+        adapter: Of a fine-tune on frozen weights, what it changed. `read` has that merged in.
+    """
 
     config: ModelConfig
     read: Callable[[str], np.ndarray]
     assets: Assets = dataclasses.field(default_factory=Assets)
+    adapter: Adapter | None = None
 
     def without_mtp(self) -> "StoredModel":
         """The same model without its blocks of multi-token prediction."""

@@ -72,7 +72,7 @@ def _first_and_count(keys: list[str]) -> str:
 
 def open_tensors(folder: Path) -> Tensors:
     """The weights of a folder laid out as Hugging Face does, with safetensors preferred."""
-    for name, open_file in ((_SAFETENSORS, open_safetensors), (_PICKLE, _open_pickle)):
+    for name, open_file in ((_SAFETENSORS, open_safetensors), (_PICKLE, open_pickle)):
         if _present(folder / name):
             return open_file(folder / name)
         if _present(index := folder / f"{name}.index.json"):
@@ -120,7 +120,7 @@ def _open_shards(index: Path, open_file: Callable[[Path], Tensors]) -> Tensors:
     return Tensors(str(index.parent), shapes, lambda key: shards[shard_of[key]].read(key))
 
 
-def _open_pickle(path: Path) -> Tensors:
+def open_pickle(path: Path) -> Tensors:
     state = pickles.load(path)
     if isinstance(state, dict) and isinstance(state.get("model"), dict):
         state = state["model"]  # as BlackMamba saves it
@@ -207,12 +207,12 @@ def write_tensors(tensors: Tensors, folder: Path) -> dict[str, np.dtype]:
         shards[-1].append(key)
         filled += math.prod(shape)
     if len(shards) == 1:
-        return _write_file(tensors, shards[0], folder / _SAFETENSORS)
+        return write_safetensors(tensors, shards[0], folder / _SAFETENSORS)
     dtypes: dict[str, np.dtype] = {}
     shard_of: dict[str, str] = {}
     for number, keys in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        dtypes |= _write_file(tensors, keys, folder / name)
+        dtypes |= write_safetensors(tensors, keys, folder / name)
         shard_of |= dict.fromkeys(keys, name)
     total = sum(math.prod(tensors.shapes[key]) * dtype.itemsize for key, dtype in dtypes.items())
     index = {"metadata": {"total_size": total}, "weight_map": shard_of}
@@ -220,7 +220,7 @@ def write_tensors(tensors: Tensors, folder: Path) -> dict[str, np.dtype]:
     return dtypes
 
 
-def _write_file(tensors: Tensors, keys: list[str], path: Path) -> dict[str, np.dtype]:
+def write_safetensors(tensors: Tensors, keys: list[str], path: Path) -> dict[str, np.dtype]:
     """Stream tensors to a file. (The library's writer needs them all in memory at once.)"""
     names = {dtype: name for name, dtype in DTYPES.items()}
     entries: dict[str, dict[str, Any]] = {}

@@ -14,11 +14,12 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.branches import BranchConfig
+from jaxmodel.config.tuning import Tuning
 from jaxmodel.config.weights import branch_specs
 from jaxmodel.layers.context import Context, LayerOutput, State, StateSpec
 from jaxmodel.layers.linear import scaled
 from jaxmodel.layers.module import HiddenModule
-from jaxmodel.layers.parameters import ArraySpec, Initializer
+from jaxmodel.layers.parameters import Initializer
 from jaxmodel.sharding import constrain, mesh_sizes
 from jaxmodel.sharding.axes import RESIDUAL
 
@@ -46,21 +47,18 @@ class Branch(HiddenModule, Generic[SomeBranch]):
         mesh: Mesh | None = None,
         dtype: DTypeLike = "float32",
         initializer: Initializer | None = None,
+        tuning: Tuning | None = None,
         branch: SomeBranch | None = None,
         prefixes: tuple[str, ...] = ("",),
     ) -> None:
         """Unless a `branch` is given, it is the first of its kind in the model config."""
-        super().__init__(config, mesh=mesh, dtype=dtype)
+        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config = branch or cast(SomeBranch, config.branch(self.config_type))
         self.prefixes = prefixes
         sizes, weights = mesh_sizes(self.mesh), branch_specs(config, self.config)
         self.config.check_mesh(sizes)
-        rules = self.config.axis_rules(sizes)
-        specs = {
-            name: ArraySpec.on_mesh([p + name for p in prefixes], weight, self.mesh, rules)
-            for name, weight in weights.items()
-        }
-        self.add_arrays(specs, self.choose_initializer(rngs, initializer, lambda: weights))
+        initializer = self.choose_initializer(rngs, initializer, lambda: weights)
+        self.add_arrays(weights, initializer, prefixes, self.config.axis_rules(sizes))
 
     @abc.abstractmethod
     def forward(

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -14,7 +14,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxmodel.config import ModelConfig
+from jaxmodel.config.mesh import RULES, Rules
 from jaxmodel.config.specs import Specs
+from jaxmodel.config.tuning import DOWN, UP, Tuning
 from jaxmodel.layers.cache import Cache, empty_cache
 from jaxmodel.layers.calls import Call, Inputs
 from jaxmodel.layers.context import Context, LayerOutput, Result
@@ -27,7 +29,8 @@ from jaxmodel.layers.parameters import (
     require_room,
 )
 from jaxmodel.layers.views import View, holds_views
-from jaxmodel.sharding import target_platform
+from jaxmodel.ops.low_rank import LowRank
+from jaxmodel.sharding import sharding, target_platform
 from jaxmodel.sharding.explicit import as_auto, call_with_auto_axes
 from jaxmodel.support.errors import InputError, require, suggestion
 from jaxmodel.support.progress import track
@@ -47,15 +50,18 @@ class Module(nnx.Module):
 
     Every subclass is built as `cls(config, rngs=..., mesh=..., dtype=...)`, which draws float32
     weights, already sharded over `mesh`. Calls compute in `dtype`. An `initializer` in place of
-    `rngs` gives the arrays itself.
+    `rngs` gives the arrays itself. A `tuning` freezes weights, and adds adapters.
 
     Attributes:
         array_specs: The attribute name and the spec of each of its own arrays.
     """
 
-    def __init__(self, config: ModelConfig, *, mesh: Mesh | None, dtype: DTypeLike) -> None:
+    def __init__(
+        self, config: ModelConfig, *, mesh: Mesh | None, dtype: DTypeLike, tuning: Tuning | None
+    ) -> None:
         require(isinstance(config, ModelConfig), _usage(self))
         self.mesh, self.dtype = as_auto(mesh), compute_dtype(dtype)
+        self.tuning = tuning or Tuning()
         self.array_specs: tuple[tuple[str, ArraySpec], ...] = ()
 
     @classmethod
@@ -77,8 +83,10 @@ class Module(nnx.Module):
         if isinstance(arrays, Mapping):
             _check_names([name for spec in specs for name in spec.names], arrays)
             arrays = arrays.__getitem__
-        size = sum(len(spec.names) * spec.weight.size for spec in specs)
-        require_room(size * weight_dtype.itemsize, shapes.mesh, "the weights")
+        each = (
+            s.nbytes if s.weight.frozen else s.nbytes // 4 * weight_dtype.itemsize for s in specs
+        )
+        require_room(sum(each), shapes.mesh, "the weights")
         read = {s.name: read_array(s, arrays, weight_dtype) for s in track(specs, "loading")}
         return build(initializer=lambda spec: read[spec.name])
 
@@ -95,18 +103,38 @@ class Module(nnx.Module):
             require_room(4 * sum(spec.size for spec in specs().values()), self.mesh, "the weights")
         return functools.partial(random_array, key=key)
 
-    def add_arrays(self, specs: Mapping[str, ArraySpec], initializer: Initializer) -> None:
-        self.array_specs += tuple(specs.items())
-        for name, spec in specs.items():
+    def add_arrays(
+        self,
+        weights: Specs,
+        initializer: Initializer,
+        prefixes: Sequence[str] = ("",),
+        rules: Rules = RULES,
+    ) -> None:
+        """An array for each weight and adapter. With several `prefixes`, it stacks those layers."""
+        for name, weight in self.tuning.apply(weights, prefixes[0]).items():
+            spec = ArraySpec(tuple(prefix + name for prefix in prefixes), weight)
+            axes = (None,) * spec.stacked + weight.axes
+            narrow = weight.frozen and weight.role in ("matrix", "embedding") and not weight.float32
+            spec = dataclasses.replace(
+                spec,
+                sharding=sharding(self.mesh, axes, spec.shape, rules),
+                dtype=self.dtype.name if narrow else spec.dtype,
+            )
+            self.array_specs += ((name, spec),)
             setattr(self, name, spec.variable(initializer(spec)))
 
-    def arrays(self) -> dict[str, Array]:
-        """This module's own weights, without its children's."""
-        return {name: getattr(self, name).get_value() for name, _ in self.array_specs}
+    def arrays(self) -> dict[str, Any]:
+        """This module's own weights, without its children's. An adapted one is a `LowRank`."""
+        arrays = {name: getattr(self, name).get_value() for name, _ in self.array_specs}
+        for name, spec in self.array_specs:
+            if scale := spec.weight.adapter_scale:
+                factors = arrays.pop(name + DOWN), arrays.pop(name + UP)
+                arrays[name] = LowRank(arrays[name], *factors, scale)
+        return arrays
 
     def with_weight_specs(self, context: Context) -> Context:
         """The context in which `layers.linear` finds how this module's weights are sharded."""
-        specs = {name: spec.weight for name, spec in self.array_specs}
+        specs = {name: spec.weight for name, spec in self.array_specs if not spec.weight.is_adapter}
         return dataclasses.replace(context, weight_specs=specs)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -156,8 +184,10 @@ def _check_names(wanted: list[str], arrays: Mapping[str, ArrayLike]) -> None:
 class HiddenModule(Module):
     """A module that maps hidden states to hidden states."""
 
-    def __init__(self, config: ModelConfig, *, mesh: Mesh | None, dtype: DTypeLike) -> None:
-        super().__init__(config, mesh=mesh, dtype=dtype)
+    def __init__(
+        self, config: ModelConfig, *, mesh: Mesh | None, dtype: DTypeLike, tuning: Tuning | None
+    ) -> None:
+        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
         self.hidden_size = config.hidden_size
         self.rope_seq_len = config.rope_seq_len
 

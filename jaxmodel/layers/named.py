@@ -78,4 +78,5 @@ def updated_buffers(module: Module, aux: Aux) -> dict[str, Array]:
         if others:
             sums = {k: jnp.stack([aux.sums[p + k] for p in branch.prefixes]) for k in sums}
         updated |= {first + name: x for name, x in branch.updated_buffers(sums).items()}
-    return updated
+    specs = specs_of(module)
+    return {name: x for name, x in updated.items() if not specs[name].weight.frozen}

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxmodel.config.mesh import RULES, Rules
 from jaxmodel.config.specs import Init, WeightSpec
-from jaxmodel.sharding import sharding
 from jaxmodel.support.errors import InputError
 from jaxmodel.support.memory import host_memory, require_memory
 
 
 class Buffer(nnx.Variable):
-    """A weight that gradients do not train: a router's expert bias."""
+    """A weight that gradients do not train: a frozen one, or a router's expert bias."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,19 +30,13 @@ class ArraySpec:
 
     Attributes:
         names: The stored names of its weights, such as "layers.0.mlp.up".
+        dtype: The type that it is trained in or, if it is frozen, held in.
     """
 
     names: tuple[str, ...]
     weight: WeightSpec
     sharding: NamedSharding | None = None
-
-    @classmethod
-    def on_mesh(
-        cls, names: Sequence[str], weight: WeightSpec, mesh: Mesh | None, rules: Rules = RULES
-    ) -> Self:
-        spec = cls(tuple(names), weight)
-        axes = (None,) * spec.stacked + weight.axes
-        return dataclasses.replace(spec, sharding=sharding(mesh, axes, spec.shape, rules))
+    dtype: str = "float32"
 
     @property
     def name(self) -> str:
@@ -59,8 +51,12 @@ class ArraySpec:
     def shape(self) -> tuple[int, ...]:
         return (len(self.names),) * self.stacked + self.weight.shape
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
     def variable(self, value: Array) -> nnx.Variable:
-        return nnx.Param(value) if self.weight.trainable else Buffer(value)
+        return nnx.Param(value) if self.weight.trains else Buffer(value)
 
 
 Initializer = Callable[[ArraySpec], Any]
@@ -68,8 +64,8 @@ Initializer = Callable[[ArraySpec], Any]
 
 
 def abstract(spec: ArraySpec) -> jax.ShapeDtypeStruct:
-    """An `Initializer` of float32 shapes, which allocates nothing."""
-    return jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=spec.sharding)
+    """An `Initializer` of shapes, which allocates nothing."""
+    return jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=spec.sharding)
 
 
 def require_room(size: int, mesh: Mesh | None, what: str) -> None:
@@ -91,7 +87,8 @@ def read_array(spec: ArraySpec, read: Callable[[str], ArrayLike], dtype: DTypeLi
     shape = spec.sharding.shard_shape(spec.shape) if spec.sharding else spec.shape
     # Devices that hold copies share one buffer. A slice cannot be a key, so its text is.
     distinct = {str(index): index or whole for index in indices.values() or [whole]}
-    shards = {key: np.empty(shape, "float32" if spec.weight.float32 else dtype) for key in distinct}
+    dtype = spec.dtype if spec.weight.float32 or spec.weight.frozen else dtype
+    shards = {key: np.empty(shape, dtype) for key in distinct}
     for layer, name in enumerate(spec.names):
         weight = np.asarray(read(name))
         if weight.shape != spec.weight.shape:
@@ -105,9 +102,9 @@ def read_array(spec: ArraySpec, read: Callable[[str], ArrayLike], dtype: DTypeLi
 
 
 def random_array(spec: ArraySpec, key: PRNGKeyArray) -> Array:
-    """Initial float32 weights. They depend on the seed and the name, never on the mesh."""
+    """Initial weights. They depend on the seed and the name, never on the mesh."""
     salt = jnp.uint32(zlib.crc32(spec.name.encode()))
-    return _sampler(spec.weight.init, spec.shape, spec.sharding)(key, salt)
+    return _sampler(spec.weight.init, spec.shape, spec.sharding)(key, salt).astype(spec.dtype)
 
 
 @functools.lru_cache(maxsize=512)

@@ -15,13 +15,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.sampling import Sampling
+from jaxmodel.config.tuning import Tuning
 from jaxmodel.config.weights import vocabulary_specs, weight_specs
 from jaxmodel.formats.stored import Assets
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.cache import Cache, empty_cache
 from jaxmodel.layers.calls import Call, Inputs
 from jaxmodel.layers.module import Module
-from jaxmodel.layers.parameters import ArraySpec, Initializer
+from jaxmodel.layers.parameters import Initializer
 from jaxmodel.model import generation
 from jaxmodel.model.layer import Layer
 from jaxmodel.model.mtp import MTPBlock
@@ -69,20 +70,23 @@ class Model(Module):
         mesh: Mesh | None = None,
         dtype: DTypeLike = "float32",
         initializer: Initializer | None = None,
+        tuning: Tuning | None = None,
         assets: Assets | None = None,
     ) -> None:
         """Draw float32 weights, already sharded over `mesh`. Calls compute in `dtype`."""
-        super().__init__(config, mesh=mesh, dtype=dtype)
+        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config = config
         self.assets = assets or Assets()
         initializer = self.choose_initializer(rngs, initializer, lambda: weight_specs(config))
-        self.stack = Stack(config, mesh=mesh, dtype=dtype, initializer=initializer)
+        if tuning:
+            tuning.check(weight_specs(config))
+        shared: dict[str, Any] = {"mesh": mesh, "dtype": dtype, "tuning": tuning}
+        self.stack = Stack(config, initializer=initializer, **shared)
         self.mtp = nnx.List(
-            MTPBlock(config, index=index, mesh=mesh, dtype=dtype, initializer=initializer)
+            MTPBlock(config, index=index, initializer=initializer, **shared)
             for index in range(config.mtp.blocks if config.mtp else 0)
         )
-        weights = vocabulary_specs(config).items()
-        self.add_arrays({k: ArraySpec.on_mesh([k], w, self.mesh) for k, w in weights}, initializer)
+        self.add_arrays(vocabulary_specs(config), initializer)
 
     @property
     def layers(self) -> Sequence[Layer]:

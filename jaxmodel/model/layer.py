@@ -7,13 +7,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxmodel.config import ModelConfig
+from jaxmodel.config.tuning import Tuning
 from jaxmodel.config.weights import layer_specs
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.branch import Branch
 from jaxmodel.layers.context import Context, LayerOutput, State, StateSpec
 from jaxmodel.layers.module import HiddenModule
 from jaxmodel.layers.norm import norm
-from jaxmodel.layers.parameters import ArraySpec, Initializer
+from jaxmodel.layers.parameters import Initializer
 from jaxmodel.model.kinds import MODULES
 from jaxmodel.sharding import constrain
 from jaxmodel.sharding.axes import RESIDUAL
@@ -37,28 +38,26 @@ class Layer(HiddenModule):
         mesh: Mesh | None = None,
         dtype: DTypeLike = "float32",
         initializer: Initializer | None = None,
+        tuning: Tuning | None = None,
         names: tuple[str, ...] = ("layers.0",),
     ) -> None:
         """`names` are keys of `config.named_layers()`. Equal layers stack their weights."""
-        super().__init__(config, mesh=mesh, dtype=dtype)
+        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config = config.named_layers()[names[0]]
         self.kind = self.config.name
         self._norm, self._dropout = config.norm, config.dropout
         self._residual = jnp.dtype("float32") if config.residual_fp32 else self.dtype
         weights = layer_specs(config, self.config)
         initializer = self.choose_initializer(rngs, initializer, lambda: weights)
-        norms = {
-            name: ArraySpec.on_mesh([f"{layer}.{name}" for layer in names], weight, self.mesh)
-            for name, weight in weights.items()
-            if "." not in name
-        }
-        self.add_arrays(norms, initializer)
+        norms = {name: weight for name, weight in weights.items() if "." not in name}
+        self.add_arrays(norms, initializer, [f"{layer}." for layer in names])
         for branch in self.config.branches:
             module = MODULES[branch.kind](
                 config,
                 mesh=mesh,
                 dtype=dtype,
                 initializer=initializer,
+                tuning=tuning,
                 branch=branch,
                 prefixes=tuple(f"{layer}.{branch.kind}." for layer in names),
             )

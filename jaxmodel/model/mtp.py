@@ -7,12 +7,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxmodel.config import ModelConfig
+from jaxmodel.config.tuning import Tuning
 from jaxmodel.config.weights import mtp_input_specs
 from jaxmodel.layers.context import Context
 from jaxmodel.layers.linear import linear
 from jaxmodel.layers.module import Module
 from jaxmodel.layers.norm import norm
-from jaxmodel.layers.parameters import ArraySpec, Initializer
+from jaxmodel.layers.parameters import Initializer
 from jaxmodel.model.stack import Stack
 
 Hidden = Float[Array, "batch seq hidden"]
@@ -29,13 +30,14 @@ class MTPBlock(Module):
         mesh: Mesh | None,
         dtype: DTypeLike,
         initializer: Initializer,
+        tuning: Tuning | None,
     ) -> None:
-        super().__init__(config, mesh=mesh, dtype=dtype)
+        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
         self._norm, prefix = config.norm, f"mtp.{index}."
-        self.stack = Stack(config, mesh=mesh, dtype=dtype, initializer=initializer, prefix=prefix)
-        weights = mtp_input_specs(config).items()
-        specs = {k: ArraySpec.on_mesh([prefix + k], w, self.mesh) for k, w in weights}
-        self.add_arrays(specs, initializer)
+        self.stack = Stack(
+            config, mesh=mesh, dtype=dtype, initializer=initializer, tuning=tuning, prefix=prefix
+        )
+        self.add_arrays(mtp_input_specs(config), initializer, [prefix])
 
     def cache_specs(self, max_length: int) -> Any:
         return self.stack.cache_specs(max_length)

@@ -1,7 +1,7 @@
 """The stack of layers and its final norm."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +13,14 @@ from jaxtyping import Array
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.mtp import MTP_INPUT
-from jaxmodel.config.weights import final_norm_specs, stack_specs
+from jaxmodel.config.tuning import Tuning
+from jaxmodel.config.weights import final_norm_specs, layer_specs, stack_specs
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.context import Context, LayerOutput
 from jaxmodel.layers.module import HiddenModule
 from jaxmodel.layers.named import share_weights
 from jaxmodel.layers.norm import norm
-from jaxmodel.layers.parameters import ArraySpec, Initializer, abstract
+from jaxmodel.layers.parameters import Initializer, abstract
 from jaxmodel.model.groups import LayerGroup, group_layers
 from jaxmodel.model.layer import Layer
 from jaxmodel.support.errors import InputError
@@ -45,12 +46,13 @@ class Stack(HiddenModule):
         mesh: Mesh | None = None,
         dtype: DTypeLike = "float32",
         initializer: Initializer | None = None,
+        tuning: Tuning | None = None,
         prefix: str = "",
     ) -> None:
         """A `prefix` such as "mtp.0." makes it the stack of that multi-token prediction block."""
-        super().__init__(config, mesh=mesh, dtype=dtype)
+        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config, self.prefix = config, prefix
-        self._groups = group_layers(config.mtp_stack if prefix else config.stack)
+        self._groups = group_layers(list(self._layer_kinds()))
         initializer = self.choose_initializer(rngs, initializer, lambda: stack_specs(config))
         self.blocks = nnx.List(
             nnx.List(
@@ -59,15 +61,19 @@ class Stack(HiddenModule):
             )
             for group in self._groups
         )
-        weights = final_norm_specs(config).items()
-        specs = {k: ArraySpec.on_mesh([prefix + k], w, self.mesh) for k, w in weights}
-        self.add_arrays(specs, initializer)
+        self.add_arrays(final_norm_specs(config), initializer, [prefix])
+
+    def _layer_kinds(self) -> Iterator[Hashable]:
+        """Layers share arrays only if they are alike, and tuned alike."""
+        config = self.config
+        for index, layer in enumerate(config.mtp_stack if self.prefix else config.stack):
+            weights = layer_specs(config, layer) if self.tuning else {}
+            yield layer, *self.tuning.apply(weights, f"{self.prefix}layers.{index}.").values()
 
     def new_layer(self, indices: Sequence[int], initializer: Initializer) -> Layer:
         names = tuple(f"{self.prefix}layers.{index}" for index in indices)
-        return Layer(
-            self.config, mesh=self.mesh, dtype=self.dtype, initializer=initializer, names=names
-        )
+        options: dict[str, Any] = {"mesh": self.mesh, "dtype": self.dtype, "tuning": self.tuning}
+        return Layer(self.config, initializer=initializer, names=names, **options)
 
     @property
     def layers(self) -> Sequence[Layer]:

@@ -5,6 +5,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.formats.adapters import Adapter, Read
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.layers.named import weight_locations
 from jaxmodel.model.language import Model
@@ -25,8 +27,8 @@ def from_stored(
     )
 
 
-def to_stored(model: Model) -> StoredModel:
-    """A view that fetches one weight at a time. With several hosts, all must read alike."""
+def host_reader(model: Model) -> Read:
+    """Fetches one weight, or an adapter's factor. With several hosts, all must read alike."""
     locations = weight_locations(model)
 
     def read(name: str) -> np.ndarray:
@@ -35,4 +37,14 @@ def to_stored(model: Model) -> StoredModel:
             return np.asarray(weight)
         return multihost_utils.process_allgather(weight, tiled=True)
 
-    return StoredModel(model.config, read, model.assets)
+    return read
+
+
+def to_stored(model: Model, read: Read | None = None) -> StoredModel:
+    """A view that fetches one weight at a time through `read`, with any adapter merged in."""
+    read = read or host_reader(model)
+    if not model.tuning.lora:
+        return StoredModel(model.config, read, model.assets)
+    specs = model.tuning.apply(weight_specs(model.config))
+    adapter = Adapter.of(specs, read)
+    return StoredModel(model.config, adapter.merged(read, specs), model.assets, adapter)

@@ -2,14 +2,14 @@
 
 Two things vary, and neither knows of the other. A `Product` says which rows meet which matrix: all
 rows one matrix, or each row its expert's. The weight is a leaf: an array, or a pytree of arrays
-whose type is registered with `multiply`, as an adapted or quantised weight would be.
+whose type is registered with `multiply`, as `low_rank.LowRank` is.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,9 @@ class Product(Protocol):
 
     def per_row(self, vector: Array) -> Array:
         """A vector over the outputs, such as a bias, in a shape that broadcasts to the product."""
+
+    def over_one_axis(self) -> "Product":
+        """The same pairing of rows and matrices, for an `x` with a single axis of channels."""
 
 
 def project(
@@ -98,6 +101,9 @@ class Dense:
     def per_row(self, vector: Array) -> Array:
         return vector
 
+    def over_one_axis(self) -> Self:
+        return dataclasses.replace(self, axes=1)
+
 
 @dataclasses.dataclass(frozen=True)
 class Gathered:
@@ -118,3 +124,6 @@ class Gathered:
 
     def per_row(self, vector: Array) -> Array:
         return vector[self.index]
+
+    def over_one_axis(self) -> Self:
+        return self

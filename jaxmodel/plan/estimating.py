@@ -81,7 +81,7 @@ def _gathers_of_updates(model: Any) -> Iterator[Collective]:
     """A device updates the part of a weight whose moments it holds, and gets the rest back."""
     for spec in specs_of(model).values():
         moments = moment_sharding(spec)
-        if spec.weight.trainable and moments and spec.sharding:
+        if spec.weight.trains and moments and spec.sharding:
             used, own = spec_axes(moments.spec), spec_axes(spec.sharding.spec)
             if axes := tuple(axis for axis in MESH_AXES if axis in used and axis not in own):
                 size = 4 * math.prod(moments.shard_shape(spec.shape))

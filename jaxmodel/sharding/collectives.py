@@ -4,7 +4,8 @@ Each one's gradient is the other. Left to the compiler, the sums would start as 
 send twice the bytes, and which it does not always turn into reduce-scatters.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,25 +60,27 @@ def gather(x: Shaped[Array, "..."], over: Any, axis: int) -> Shaped[Array, "..."
 
 
 def weight_spec(mesh: Mesh | None, weight: Any, axes: Names, rules: Rules = RULES) -> Any:
-    """How each array of a weight with these logical axes is sharded.
+    """How each array of a weight with these logical axes is sharded."""
 
-    An axis that is shorter than the weight's own, such as an adapter's rank, is replicated.
-    """
-    shape = [max(sizes) for sizes in zip(*(w.shape for w in jax.tree.leaves(weight)), strict=True)]
-
-    def of(w: Array) -> PartitionSpec | None:
-        own = [
-            axis if n == whole else None
-            for axis, n, whole in zip(axes, w.shape, shape, strict=True)
-        ]
+    def of(own: Any, w: Array) -> PartitionSpec | None:
         return partition(mesh, own, w.shape, rules) if mesh else None
 
-    return jax.tree.map(of, weight)
+    return _map_with_axes(of, axes, weight)
 
 
 def gather_weight(weight: Any, spec: Any, axes: Names) -> Any:
     """A weight that is whole along its "embed" axis, which `fsdp` shards."""
-    if "embed" not in axes:
-        return weight
-    axis = axes.index("embed")
-    return jax.tree.map(lambda w, spec: gather(w, spec and spec[axis], axis), weight, spec)
+
+    def whole(own: Any, w: Array, spec: PartitionSpec | None) -> Array:
+        if "embed" not in own or spec is None:
+            return w
+        return gather(w, spec[own.index("embed")], own.index("embed"))
+
+    return _map_with_axes(whole, axes, weight, spec)
+
+
+def _map_with_axes(function: Callable, axes: Names, weight: Any, *others: Any) -> Any:
+    """A weight's arrays have its axes, unless it says otherwise in `array_axes`."""
+    each = weight.array_axes(axes) if hasattr(weight, "array_axes") else itertools.repeat(axes)
+    own = iter(each)
+    return jax.tree.map(lambda *arrays: function(next(own), *arrays), weight, *others)

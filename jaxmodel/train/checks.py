@@ -3,13 +3,14 @@
 import jax
 from jax.sharding import Mesh
 
-from jaxmodel.config import MoEConfig, RunConfig, count_parameters
+from jaxmodel.config import MoEConfig, RunConfig
 from jaxmodel.config.presets import BYTE_VOCAB_SIZE
+from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import is_bytewise
 from jaxmodel.layers.parameters import require_room
 from jaxmodel.sharding import make_mesh
-from jaxmodel.support.errors import notice, require
+from jaxmodel.support.errors import import_extra, notice, require
 
 
 def check_hosts() -> None:
@@ -22,14 +23,14 @@ def check_hosts() -> None:
 
 def checked_mesh(config: RunConfig) -> Mesh | None:
     """Check that the config can run here, and return its mesh: None for a single device."""
-    _check_config(config)
+    check_config(config)
     _check_devices(config)
     mesh = make_mesh(**config.mesh.to_dict()) if config.mesh.devices > 1 else None
     _check_memory(config, mesh)
     return mesh
 
 
-def _check_config(config: RunConfig) -> None:
+def check_config(config: RunConfig) -> None:
     """The rules that involve several sections of the config."""
     model, train, mesh = config.model, config.train, config.mesh
     model.check_mesh(mesh)
@@ -38,18 +39,21 @@ def _check_config(config: RunConfig) -> None:
         beyond = f"seq_len ({train.seq_len}) is beyond the model's max_length ({model.max_length})"
         require(not model.learned_positions, f"{beyond}, and it has no more positions; lower it")
         notice(f"{beyond}, where generation will still stop")
-    rows = train.batch_size // train.accumulation
-    for moe in model.branches(MoEConfig):
-        require(
-            rows % moe.router.micro_batch == 0,
-            f"the router's micro_batch ({moe.router.micro_batch}) must divide the {rows} sequences "
-            "of batch_size / accumulation",
-        )
-    if rows % mesh.data_shards:
-        notice(
-            f"dp x fsdp x ep = {mesh.data_shards} does not divide the {rows} sequences of "
-            "batch_size / accumulation, so some devices repeat work"
-        )
+    config.tuning.check(weight_specs(model))
+    for size in dict.fromkeys([train.batch_size, *(size for size, _ in train.batch_ramp)]):
+        what = "batch_size / accumulation" if size == train.batch_size else f"batch_ramp's {size}"
+        rows = size // train.with_batch_size(size).accumulation
+        for moe in model.branches(MoEConfig):
+            require(
+                rows % moe.router.micro_batch == 0,
+                f"the router's micro_batch ({moe.router.micro_batch}) must divide the {rows} "
+                f"sequences of {what}",
+            )
+        if rows % mesh.data_shards:
+            notice(
+                f"dp x fsdp x ep = {mesh.data_shards} does not divide the {rows} sequences of "
+                f"{what}, so some devices repeat work"
+            )
 
 
 def _check_devices(config: RunConfig) -> None:
@@ -66,7 +70,12 @@ def _check_devices(config: RunConfig) -> None:
 def _check_memory(config: RunConfig, mesh: Mesh | None) -> None:
     """Refuse a run by a lower bound on its memory. The exact need is known after compiling."""
     model, train = config.model, config.train
-    state = 4 * 4 * count_parameters(model, mtp=True)
+    specs = config.tuning.apply(weight_specs(model)).values()
+    frozen, copies = (
+        4 if train.dtype == "float32" else 2,
+        3 if config.optimizer.name == "muon" else 4,
+    )
+    state = sum(spec.size * (4 * copies if spec.trains else frozen) for spec in specs)
     require_room(state, mesh, "the weights, their gradients and Adam's moments")
     tokens = train.batch_size * train.seq_len
     residuals = tokens // train.accumulation * len(model.stack) * model.hidden_size * 2
@@ -86,13 +95,21 @@ def check_tokenizer(config: RunConfig, initial: Assets, chosen: Assets) -> None:
 
 
 def check_options(
-    config: RunConfig, profile: tuple[int, int] | None, log_every: int | None, *, has_events: bool
+    profile: tuple[int, int] | None, log_every: int | None, wandb: object, *, has_events: bool
 ) -> None:
     require(log_every is None or log_every > 0, f"log_every must be above 0, not {log_every}")
+    require(
+        has_events or not profile,
+        "a profile needs somewhere to go; give a run or TensorBoard folder",
+    )
+    if wandb is not None:
+        import_extra("wandb.sdk", "wandb", "Weights & Biases")
+
+
+def check_profile(config: RunConfig, profile: tuple[int, int] | None) -> None:
     if profile:
         first, last = profile
         require(
             1 <= first <= last <= config.train.steps,
             f"the profile's steps ({first} to {last}) must lie within 1 to {config.train.steps}",
         )
-        require(has_events, "a profile needs somewhere to go; give a run or TensorBoard folder")

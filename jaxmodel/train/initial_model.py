@@ -1,5 +1,6 @@
 """The model that a run starts from: checking a config against it, and its weights' digest."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -10,18 +11,21 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmodel.checkpoint.record import Ancestor, Order
+from jaxmodel.checkpoint.frozen import checksum, open_base
+from jaxmodel.checkpoint.record import Ancestor, Base, Order
 from jaxmodel.checkpoint.sources import open_source
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import ModelConfig, RunConfig
 from jaxmodel.config.compare import Difference, differences
 from jaxmodel.config.overlay import overlaid, stated_keys
 from jaxmodel.config.weights import weight_shapes, weight_specs
+from jaxmodel.formats.run_paths import is_run
 from jaxmodel.formats.stored import StoredModel, StoredMoments
 from jaxmodel.layers.parameters import ArraySpec, random_array
 from jaxmodel.model import Model
 from jaxmodel.support.errors import InputError, notice, require
 from jaxmodel.support.files import PathLike, is_remote, real_path
 from jaxmodel.train.changes import model_changes
+from jaxmodel.train.state import model_options
 
 _DIGEST_SAMPLES = 64
 
@@ -50,6 +54,7 @@ class InitialModel:
         progress: Returns the step and the data order at which the weights were saved, if this run
             continues that training.
         moments: Returns Adam's state at that step, if the run goes on with it.
+        opens_by_name: `open` gives just what its name does, with no options.
     """
 
     open: Callable[[], StoredModel]
@@ -57,6 +62,7 @@ class InitialModel:
     unintended: FindUnintended = left_at_default
     progress: Callable[[], tuple[int, Order] | None] = lambda: None
     moments: Callable[[], StoredMoments | None] = lambda: None
+    opens_by_name: bool = False
 
     @classmethod
     def of(
@@ -64,7 +70,9 @@ class InitialModel:
     ) -> Self:
         if isinstance(source, StoredModel):
             return cls(lambda: source, unintended=unintended)
-        return cls(lambda: open_source(source), source_names(source), unintended)
+        return cls(
+            lambda: open_source(source), source_names(source), unintended, opens_by_name=True
+        )
 
     def __str__(self) -> str:
         return self.names[0] if self.names else "the initial model"
@@ -94,23 +102,42 @@ class InitialModel:
             notice(f"the run changes {self}: {'; '.join(changed)}")
 
     def load(
-        self, stored: StoredModel, config: ModelConfig, mesh: Mesh | None, seed: int
-    ) -> tuple[Model, Ancestor]:
-        """Load the weights as a model of `config`, computing their digest while they are read."""
-        samples, specs = {}, weight_specs(config)
+        self, stored: StoredModel, config: RunConfig, mesh: Mesh | None
+    ) -> tuple[Model, Ancestor, Base]:
+        """Load the weights as the run's model, computing their digests while they are read."""
+        samples, checksums = {}, {}
+        specs = config.tuning.apply(weight_specs(config.model))
+        given = weight_specs(stored.config)
+        lasting = self._lasting_copy(stored) if config.tuning else None
+        held = weight_specs(lasting.config) if lasting else {}
 
         def read(name: str) -> np.ndarray:
-            if name.startswith("mtp."):
-                if stored.config.mtp:
-                    return stored.read(name)
+            if name not in given:
                 spec = ArraySpec((name,), specs[name])
-                return np.asarray(random_array(spec, jax.random.key(seed)))
+                return np.asarray(random_array(spec, jax.random.key(config.train.seed)))
             weight = stored.read(name)
-            samples[name] = _sample(weight)
+            if not name.startswith("mtp."):
+                samples[name] = _sample(weight)
+            if lasting and specs[name].frozen and name in held:
+                value = checksum(weight)
+                if lasting is stored or value == checksum(lasting.read(name)):
+                    checksums[name] = value
             return weight
 
-        model = Model.from_arrays(config, read, mesh=mesh, assets=stored.assets)
-        return model, Ancestor(names=self.names, digest=_digest(samples), model=stored.config)
+        options = model_options(config)
+        model = Model.from_arrays(config.model, read, mesh=mesh, assets=stored.assets, **options)
+        ancestor = Ancestor(names=self.names, digest=_digest(samples), model=stored.config)
+        return model, ancestor, Base(self.names, checksums)
+
+    def _lasting_copy(self, stored: StoredModel) -> StoredModel | None:
+        """What its name alone will open later. A run deletes its checkpoints, so it is no base."""
+        if not self.names or is_run(self.names[0]):
+            return None
+        if self.opens_by_name:
+            return stored
+        with contextlib.suppress(InputError):
+            return open_base(self.names)
+        return None
 
     def digest(self) -> str:
         stored = self.open().without_mtp()

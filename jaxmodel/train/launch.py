@@ -1,31 +1,41 @@
 """`train.run`: check the input, lock the folder, build or restore the state, and train."""
 
 import contextlib
+import dataclasses
 import datetime
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from etils import epath
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxmodel.checkpoint.record import Ancestor, Record
+from jaxmodel.checkpoint.frozen import FrozenWeights
+from jaxmodel.checkpoint.record import Ancestor, Base, Record
 from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.checkpoint.storage import storage_path
-from jaxmodel.config import RunConfig, count_parameters
-from jaxmodel.data import load_data
+from jaxmodel.config import RunConfig
+from jaxmodel.formats.run_paths import is_run
 from jaxmodel.formats.stored import Assets, StoredModel
 from jaxmodel.model import Model
 from jaxmodel.ops.rankings import following
 from jaxmodel.support.errors import import_extra, require
 from jaxmodel.support.files import PathLike, is_remote
 from jaxmodel.train import checks, metrics, multihost, resume
+from jaxmodel.train.course import open_run_data, ordered_data, plan_course, trained_share
 from jaxmodel.train.initial_model import InitialModel
 from jaxmodel.train.kernels import settle_kernels
 from jaxmodel.train.loop import Loop
 from jaxmodel.train.run_writer import NOT_SHARED, RunWriter, compilation_cache_in
-from jaxmodel.train.start_point import StartPoint, ancestor_of, compare_runs, find_start_point
-from jaxmodel.train.state import TrainState, init_state
+from jaxmodel.train.start_point import (
+    StartPoint,
+    ancestor_of,
+    compare_runs,
+    find_start_point,
+    require_same_optimizer,
+)
+from jaxmodel.train.state import TrainState, init_state, model_options
 
 
 def run(
@@ -34,10 +44,13 @@ def run(
     *,
     init: PathLike | StoredModel | InitialModel | None = None,
     load: PathLike | None = None,
+    load_step: int | None = None,
+    restart_data: bool = False,
     load_optimizer: bool = True,
     load_rng: bool = True,
     save_optimizer: bool = True,
     tensorboard: PathLike | None = None,
+    wandb: Mapping[str, Any] | None = None,
     log_every: int | None = None,
     profile: tuple[int, int] | None = None,
     check_finite: bool = True,
@@ -56,11 +69,16 @@ def run(
         out: The run folder, local or `gs://`. With None, nothing is saved.
         init: Any model that loads, a run folder too. Its weights and tokenizer are used. A
             setting that changes its function must not be left at its default in `config.model`.
-        load: Another run folder to resume from, at its step. It is only read.
+        load: Another run folder to resume from, at its step. It is only read, and the config may
+            differ from its own in the rotary settings.
+        load_step: A checkpoint of `load` other than the newest.
+        restart_data: If the data of `load`, or its order, is not this run's, read this run's from
+            its beginning. By default it goes on at the same sample number, as in Megatron.
         load_optimizer: False starts Adam's moments at zero when a checkpoint is restored.
         load_rng: False takes the random state from the config's seed.
         save_optimizer: False leaves out the moments, so a checkpoint cannot resume exactly.
         tensorboard: Where events go; `out/tensorboard` by default.
+        wandb: Logs to Weights & Biases, with these arguments of `wandb.init`.
         log_every: Steps between printed lines. The files get every step.
         profile: The first and last step of a trace, written beside the events.
         check_finite: False trains on through a non-finite loss.
@@ -68,7 +86,7 @@ def run(
         samples: End once this many are consumed, whatever the batch size was before. The schedule
             then counts samples too, in batches of the config's size.
         keep_compiled: Keep compiled programs in `out`, as a compilation cache for all hosts.
-        on_step: Called with each line of `metrics.jsonl` as a dict, on every process.
+        on_step: Called with each step's line of `metrics.jsonl` as a dict, on every process.
 
     Raises:
         InputError: For bad input, before anything is compiled or overwritten.
@@ -81,110 +99,84 @@ def run(
             mesh = checks.checked_mesh(config)
             folder = None if out is None else RunFolder(out)
             events = _events_folder(folder, tensorboard)
-            checks.check_options(config, profile, log_every, has_events=events is not None)
-            start_point = find_start_point(
-                config, folder, None if load is None else RunFolder(load), initial
+            checks.check_options(profile, log_every, wandb, has_events=events is not None)
+            require(load or not load_step, "load_step needs load, the run to go on from")
+            point = find_start_point(
+                config, folder, None if load is None else RunFolder(load), initial, load_step
             )
-        require(len(set(multihost.all_gather(start_point.step))) == 1, NOT_SHARED)
-        config, lag = _resolve_schedule(
-            config.replace(model=start_point.model or config.model), start_point, samples
-        )
-        start, started, train = start_point.step, _start_time(start_point), config.train
-        first_sample, last = start_point.order.consumed(start), max(train.steps, start)
+        require(len(set(multihost.all_gather(point.step))) == 1, NOT_SHARED)
+        config, started = config.replace(model=point.model or config.model), _start_time(point)
+        start, in_place = point.step, folder is not None and point.folder is folder
 
         with multihost.shared_errors():
-            data = load_data(
-                config.data,
-                seq_len=train.seq_len,
-                vocab_size=config.model.vocab_size,
-                seed=train.seed,
-                train_samples=start_point.order.consumed(last),
-                valid_samples=train.eval_steps * train.batch_size,
-                assets=start_point.assets,
-                cache_dir=cache_dir,
-                planned_samples=start_point.order.planned,
-                started=started,
-                exclude=[path for path in (out, tensorboard) if path and not is_remote(path)],
-            )
-            if start_point.weights:
-                checks.check_tokenizer(config, start_point.assets, data.assets)
-            in_place = folder is not None and start_point.folder is folder
-            compare_runs(start_point, config, data, in_place=in_place)
-            writer = RunWriter(stack, folder, events, optimizer=save_optimizer)
+            exclude = [path for path in (out, tensorboard) if path and not is_remote(path)]
+            opened = open_run_data(config, point, cache_dir, started, exclude)
+            restart = restart_data and not in_place
+            course = plan_course(config, point, opened, samples=samples, restart_data=restart)
+            config, point = course.config, dataclasses.replace(point, order=course.order)
+            checks.check_profile(config, profile)
+            data = ordered_data(opened, course)
+            if point.weights:
+                checks.check_tokenizer(config, point.assets, data.assets)
+            if load_optimizer:
+                require_same_optimizer(point, config)
+            compare_runs(point, config, data, in_place=in_place)
+            writer = RunWriter(stack, folder, events, wandb, optimizer=save_optimizer)
             writer.require_unchanged(start if in_place else None)
         multihost.require_same(data.fingerprint, "data")
-        recorded = start_point.record.kernels if start_point.record else None
-        if start < last and (kernels := settle_kernels(config, mesh, recorded)):
+        recorded = point.record.kernels if point.record else None
+        if start < course.last and (kernels := settle_kernels(config, mesh, recorded)):
             stack.enter_context(following(kernels))
             recorded = kernels.to_dict()
 
-        if start_point.folder and start_point.record:
+        if point.folder:
             parts = {"optimizer": load_optimizer, "rng": load_rng}
-            state = resume.restore_state(
-                start_point.folder, start, config, mesh, data.assets, **parts
-            )
-            ancestor = start_point.record.ancestor
+            state, ancestor, base = _restored(config, mesh, point, initial, data.assets, parts)
             if ancestor and not in_place:
-                ancestor = ancestor_of(start_point.folder)
+                ancestor = ancestor_of(point.folder, start)
         else:
-            state, ancestor = _new_state(config, mesh, start_point, initial, data.assets)
-        source = start_point.folder or initial
-        if start == last:
-            multihost.say_once(f"{source} is at step {start} already; raise the steps to train on")
+            state, ancestor, base = _new_state(config, mesh, point, initial, data.assets)
+        source = point.folder or initial
+        if start == course.last:
+            length = "epochs" if config.train.epochs else "steps"
+            multihost.say_once(
+                f"{source} is at step {start} already; raise the {length} to train on"
+            )
             return state
 
         stacks = resume.stacks_of(state.model)
-        record = Record(
-            config,
-            data.fingerprint,
-            stacks,
-            start_point.order,
-            started,
-            ancestor,
-            lag,
-            kernels=recorded,
+        record = Record(config, data.fingerprint, stacks, course.order, started, ancestor)
+        record = dataclasses.replace(
+            record, schedule_batch=course.schedule_batch, kernels=recorded, base=base
         )
         signals = stack.enter_context(multihost.StopSignals(mesh))
         with writer.writing(record, data.assets, start):
+            if base and not in_place:
+                writer.save_frozen(resume.own_frozen_arrays(state.model, base), stacks)
             if folder and keep_compiled:
                 stack.enter_context(compilation_cache_in(folder.path / "compiled"))
+            place = f", from step {start} of {source}, at sample {course.order.consumed(start)}"
             multihost.say_once(
-                f"training {count_parameters(config.model):,} parameters on {config.mesh}"
-                + (f", from step {start} of {source}, at sample {first_sample}" if start else "")
+                f"training {trained_share(config)} parameters on {config.mesh}"
+                + place * bool(start)
             )
-            with metrics.display(start, last, log_every) as show:
+            with metrics.display(start, course.last, log_every) as show:
                 loop = Loop(
-                    config,
+                    course,
                     data,
-                    first_sample,
-                    schedule_lag=lag,
                     signals=signals,
-                    callbacks=[writer.log, show, *filter(None, [on_step])],
+                    callbacks=[writer.log, show],
+                    on_step=on_step,
                     save=writer.save,
                     check_finite=check_finite,
                     profile=profile and (*profile, os.fspath(events or "")),
                 )
-                state, signal = loop.run(state)
+                state, signal = loop.run(state, baseline=not in_place)
         if folder:
             multihost.say_once(f"saved step {int(state.step)} in {folder}")
     if signal := signal or signals.received:
         multihost.exit_for_signal(signal)
     return state
-
-
-def _resolve_schedule(
-    config: RunConfig, start_point: StartPoint, samples: int | None
-) -> tuple[RunConfig, float]:
-    """The config with its last step, and the steps by which its schedule is behind the run."""
-    if samples is not None:
-        consumed, size = start_point.order.consumed(start_point.step), config.train.batch_size
-        steps = start_point.step + max(samples - consumed, 0) // size
-        config = config.replace(train=config.train.replace(steps=steps))
-        return config, start_point.step - consumed / size
-    old = start_point.record
-    if old and old.config.optimizer.decay_steps == config.optimizer.decay_steps:
-        return config, old.schedule_lag
-    return config, 0
 
 
 def _events_folder(folder: RunFolder | None, tensorboard: PathLike | None) -> epath.Path | None:
@@ -202,21 +194,46 @@ def _start_time(start_point: StartPoint) -> datetime.datetime:
     )
 
 
+def _restored(
+    config: RunConfig,
+    mesh: Mesh | None,
+    point: StartPoint,
+    initial: InitialModel | None,
+    assets: Assets,
+    parts: dict[str, bool],
+) -> tuple[TrainState, Ancestor | None, Base | None]:
+    assert point.folder
+    assert point.record
+    frozen, base = None, point.record.base
+    if base:
+        # The initial model may be named at a new place, since its weights are checked.
+        moved = initial.names if initial and not any(map(is_run, initial.names)) else ()
+        frozen = FrozenWeights(point.folder, point.record, moved)
+        base = dataclasses.replace(base, names=frozen.names)
+    state = resume.restore_state(
+        point.folder, point.step, config, mesh, assets, frozen=frozen, **parts
+    )
+    return state, point.record.ancestor, base
+
+
 def _new_state(
     config: RunConfig,
     mesh: Mesh | None,
-    start_point: StartPoint,
+    point: StartPoint,
     initial: InitialModel | None,
     assets: Assets,
-) -> tuple[TrainState, Ancestor]:
-    if initial and start_point.weights:
+) -> tuple[TrainState, Ancestor | None, Base | None]:
+    moments = None
+    if initial and point.weights:
         with multihost.shared_errors():
-            model, ancestor = initial.load(
-                start_point.weights, config.model, mesh, config.train.seed
-            )
+            model, ancestor, base = initial.load(point.weights, config, mesh)
+            if stored := initial.moments():
+                moments = resume.read_moments(stored, config, model)
         multihost.require_same(ancestor.digest, f"weights in {initial}")
     else:
-        model = Model(config.model, rngs=nnx.Rngs(config.train.seed), mesh=mesh)
-        ancestor = Ancestor()
+        rngs = nnx.Rngs(config.train.seed)
+        model = Model(config.model, rngs=rngs, mesh=mesh, **model_options(config))
+        ancestor, base = Ancestor(), Base()
     model.assets = assets
-    return init_state(config, model=model, step=start_point.step), ancestor
+    state = init_state(config, model=model, optimizer=moments, step=point.step)
+    return state, ancestor, base if config.tuning else None

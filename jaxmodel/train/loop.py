@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,13 +14,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxmodel.config import RunConfig, flops_per_token
+from jaxmodel.config import RunConfig
+from jaxmodel.config.counts import training_flops
 from jaxmodel.data import Data, batches
 from jaxmodel.formats.tokenizer import is_bytewise
 from jaxmodel.sharding import target_platform
 from jaxmodel.support.memory import host_memory, require_memory
 from jaxmodel.train.batch import host_rows, shard_batch
+from jaxmodel.train.course import Course
 from jaxmodel.train.errors import TrainingError
 from jaxmodel.train.metrics import StepRecord, step_record, validation_record
 from jaxmodel.train.mfu import peak_flops
@@ -61,42 +65,57 @@ def _finish_time(metrics: Arrays) -> float:
     return time.perf_counter()
 
 
+def _batches(dataset: Any, mesh: Mesh | None, size: int, first: int) -> Iterator[Arrays]:
+    local = batches(dataset, batch_size=size, start_sample=first, rows=host_rows(mesh, size))
+    return (shard_batch(batch, mesh, batch_size=size) for batch in local)
+
+
 @dataclasses.dataclass
 class Loop:
     """Trains a state to the config's last step. Logging and saving go through its callbacks.
 
     Attributes:
-        first_sample: The position in the data at the state's step.
-        schedule_lag: See `make_train_step`.
-        callbacks: Receive each step's record, in order.
+        callbacks: Receive each step's record, in order, and those that hold only a validation.
+        on_step: Receives only the steps' records.
         save: Receives a state that is known to be finite, after its step was logged.
         profile: The first and the last step of a trace, and its folder.
     """
 
-    config: RunConfig
+    course: Course
     data: Data
-    first_sample: int
-    schedule_lag: float
     signals: StopSignals
     callbacks: Sequence[Callable[[StepRecord], None]]
+    on_step: Callable[[StepRecord], None] | None
     save: Callable[[int, TrainState], None]
     check_finite: bool
     profile: tuple[int, int, str] | None
 
-    def run(self, state: TrainState) -> tuple[TrainState, int]:
-        """The last state, and the signal that ended the run early or else 0."""
-        train, mesh = self.config.train, state.model.mesh
-        start = int(state.step)
+    @property
+    def config(self) -> RunConfig:
+        return self.course.config
+
+    def run(self, state: TrainState, *, baseline: bool) -> tuple[TrainState, int]:
+        """The last state, and the signal that ended the run early or else 0.
+
+        With `baseline`, it validates before its first step.
+        """
+        train, mesh, start = self.config.train, state.model.mesh, self.course.start
         if mesh is None:  # Placed like a restored state, so that a resume finds its step compiled.
             state = jax.device_put(state, jax.local_devices()[0])
-        self._durations = collections.deque[float]()
+        self._durations = collections.deque[tuple[float, int]]()
         self._peak = peak_flops(mesh)
         self._evaluate = make_eval_step(self.config)
+        validates, skipped = (
+            self.data.valid is not None and train.eval_steps > 0,
+            set(train.skip_steps),
+        )
         with contextlib.ExitStack() as stack:
-            stream = self._batches(self.data.train, state, self.first_sample)
+            stream = self._training_batches(mesh)
             batch = next(stream)
             stack.enter_context(_translate_out_of_memory())
-            train_step = self._compile(state, batch)
+            compiled = {len(batch["tokens"]): self._compile(state, batch)}
+            if validates and baseline:
+                self._log({"step": start} | self._validate(state))
             self.signals.arm()
             # A step is read after the next has been launched, which is too late to time it.
             timer = ThreadPoolExecutor(1, "timer")
@@ -109,10 +128,18 @@ class Loop:
             for step in range(start + 1, train.steps + 1):
                 if step == max(first, start + 1) <= last:
                     trace.enter_context(jax.profiler.trace(folder))
-                with jax.profiler.StepTraceAnnotation("train", step_num=step):
-                    state, metrics = train_step(state, batch)
-                ended = timer.submit(_finish_time, metrics)
-                pending = _PendingStep(step, metrics, self.signals.poll(), ended)
+                if step in skipped:
+                    say_once(f"skipping the data of step {step}")
+                    state, pending = state._replace(step=state.step + 1), None
+                else:
+                    if (size := len(batch["tokens"])) not in compiled:
+                        compiled = {size: self._compile(state, batch)}
+                        self._clock = time.perf_counter()
+                    position = np.float32(self.course.position(step - 1))
+                    with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                        state, metrics = compiled[size](state, batch, position)
+                    ended = timer.submit(_finish_time, metrics)
+                    pending = _PendingStep(step, metrics, self.signals.poll(), ended)
                 if step < train.steps:
                     batch = next(stream)
                 if previous:
@@ -121,16 +148,17 @@ class Loop:
                 previous = pending
 
                 is_last = step == train.steps
-                validating = self.data.valid is not None and train.eval_steps > 0
-                validating &= is_last or step % train.eval_every == 0
+                validating = validates and (is_last or step % train.eval_every == 0)
                 saving = is_last or step % train.save_every == 0
-                if not (stop or saving or validating or step in (first - 1, last)):
+                resizing = self.course.order.batch_size(step) not in compiled
+                if not (stop or saving or validating or resizing or step in (first - 1, last)):
                     continue
-                record, previous = self._fetch_metrics(pending), None
-                stop = stop or int(pending.signal)
+                record, previous = self._fetch_metrics(pending) if pending else {}, None
+                stop = stop or int(pending.signal if pending else 0)
                 if step == last:
                     trace.close()
-                self._log(record | (self._validate(state) if validating and not stop else {}))
+                if record := record | (self._validate(state) if validating and not stop else {}):
+                    self._log({"step": step} | record)
                 if saving or stop:
                     self.save(step, state)
                 if stop:
@@ -141,11 +169,13 @@ class Loop:
     def _log(self, record: StepRecord) -> None:
         for callback in self.callbacks:
             callback(record)
+        if self.on_step and "loss" in record:
+            self.on_step(record)
 
     def _compile(self, state: TrainState, batch: Arrays) -> jax.stages.Compiled:
-        began = time.perf_counter()
-        step = make_train_step(self.config, schedule_lag=self.schedule_lag)
-        compiled = step.lower(state, batch).compile()
+        began, train = time.perf_counter(), self.config.train
+        config = self.config.replace(train=train.with_batch_size(len(batch["tokens"])))
+        compiled = make_train_step(config).lower(state, batch, np.float32(0)).compile()
         say_once(f"compiled the step in {time.perf_counter() - began:.1f} s")
         mesh, memory = state.model.mesh, compiled.memory_analysis()
         # An accelerator raises when it runs out. On a CPU, the kernel would kill the process.
@@ -155,18 +185,21 @@ class Loop:
             require_memory(needed, host_memory(), "the step's arrays", _MEMORY_ADVICE)
         return compiled
 
-    def _batches(self, dataset: Any, state: TrainState, first: int) -> Iterator[Arrays]:
-        mesh, size = state.model.mesh, self.config.train.batch_size
-        local = batches(dataset, batch_size=size, start_sample=first, rows=host_rows(mesh, size))
-        return (shard_batch(batch, mesh, batch_size=size) for batch in local)
+    def _training_batches(self, mesh: Mesh | None) -> Iterator[Arrays]:
+        order, start = self.course.order, self.course.start
+        edges = [start, *(s.step for s in order.stretches if s.step > start), sys.maxsize]
+        for begin, end in itertools.pairwise(edges):
+            stream = _batches(self.data.train, mesh, order.batch_size(begin), order.consumed(begin))
+            yield from itertools.islice(stream, end - begin)
 
     def _fetch_metrics(self, pending: _PendingStep) -> StepRecord:
         """Wait for a step, and time it from the end of the one before."""
         record = step_record(pending.step, jax.device_get(pending.metrics), self.config.model)
         began, self._clock = self._clock, pending.ended.result()
-        self._durations.append(self._clock - began)
+        size = self.course.order.batch_size(pending.step - 1)
+        self._durations.append((self._clock - began, size * self.config.train.seq_len))
         # Average over a window, since steps of a few milliseconds cannot be timed alone.
-        while sum(self._durations) - self._durations[0] > _TIMING_WINDOW_SECONDS:
+        while sum(t for t, _ in self._durations) - self._durations[0][0] > _TIMING_WINDOW_SECONDS:
             self._durations.popleft()
         for name in ("loss", "grad_norm", "weight_norm") if self.check_finite else ():
             if not math.isfinite(record[name]):
@@ -174,20 +207,20 @@ class Loop:
                     f"{name} is {record[name]} at step {pending.step}; "
                     "lower the learning rate, or warm up for longer"
                 )
-        train = self.config.train
-        speed = train.batch_size * train.seq_len * len(self._durations) / sum(self._durations)
+        seconds, tokens = map(sum, zip(*self._durations, strict=True))
+        speed = tokens / seconds
         flops = speed * self._flops_per_token
         return record | {"tokens_per_second": speed, "mfu": flops / self._peak}
 
     @functools.cached_property
     def _flops_per_token(self) -> float:
-        return flops_per_token(self.config.model, self.config.train.seq_len)
+        return training_flops(self.config)
 
     def _validate(self, state: TrainState) -> StepRecord:
         """The loss on the same held-out batches each time."""
-        stream = itertools.islice(
-            self._batches(self.data.valid, state, 0), self.config.train.eval_steps
-        )
+        train = self.config.train
+        stream = _batches(self.data.valid, state.model.mesh, train.batch_size, 0)
+        stream = itertools.islice(stream, train.eval_steps)
         sums = jax.device_get([self._evaluate(state.model, batch) for batch in stream])
         nats, tokens = map(float, np.array(sums, np.float64).sum(axis=0))
         return validation_record(nats, tokens, bytewise=is_bytewise(self.data.assets))

@@ -18,6 +18,7 @@ from jaxmodel.checkpoint.storage import replace_file
 from jaxmodel.support.errors import notice
 from jaxmodel.train import plots
 from jaxmodel.train.logs import Log, errors_as_notices, open_log
+from jaxmodel.train.metrics import scalars
 
 METRICS = "metrics.jsonl"
 UPLOAD_SECONDS = 60.0
@@ -136,11 +137,7 @@ def _opening_events(start: int) -> bytes:
 
 
 def _scalar_events(record: Mapping[str, Any]) -> bytes:
-    scalars = {k: v for k, v in record.items() if k not in ("step", "expert_load")}
-    for layer, shares in record.get("expert_load", {}).items():
-        scalars[f"expert_load/layer_{layer}/max"] = max(shares) * len(shares)
-        scalars[f"expert_load/layer_{layer}/min"] = min(shares) * len(shares)
-    values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
+    values = [{"tag": name, "simple_value": value} for name, value in scalars(record).items()]
     return _event(step=record["step"], summary={"value": values})
 
 

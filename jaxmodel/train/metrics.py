@@ -46,6 +46,15 @@ def step_record(step: int, metrics: Mapping[str, np.ndarray], model: ModelConfig
     }
 
 
+def scalars(record: Mapping[str, Any]) -> dict[str, float]:
+    """A record as the single numbers that a dashboard plots."""
+    found = {k: v for k, v in record.items() if k not in ("step", "expert_load")}
+    for layer, shares in record.get("expert_load", {}).items():
+        found[f"expert_load/layer_{layer}/max"] = max(shares) * len(shares)
+        found[f"expert_load/layer_{layer}/min"] = min(shares) * len(shares)
+    return found
+
+
 def validation_record(nats: float, tokens: float, *, bytewise: bool) -> StepRecord:
     mean = nats / tokens if tokens else math.nan
     bits = {"validation_bits_per_byte": mean / math.log(2)} if bytewise else {}
@@ -57,10 +66,12 @@ def _status(record: StepRecord) -> str:
 
 
 def _line(record: StepRecord, steps: int) -> str:
-    line = (
-        f"step {record['step']}/{steps}  {_status(record)}  MFU {record['mfu']:.1%}  "
-        f"grad norm {record['grad_norm']:.3g}  lr {record['learning_rate']:.3g}"
-    )
+    line = f"step {record['step']}/{steps}"
+    if "loss" in record:
+        line += (
+            f"  {_status(record)}  MFU {record['mfu']:.1%}  "
+            f"grad norm {record['grad_norm']:.3g}  lr {record['learning_rate']:.3g}"
+        )
     if "validation_loss" in record:
         line += f"  validation {record['validation_loss']:.4f}"
     if "validation_bits_per_byte" in record:
@@ -96,7 +107,8 @@ def display(start: int, steps: int, every: int | None) -> Iterator[Callable[[Ste
     task = bar.add_task("", total=steps, completed=start)
 
     def advance(record: StepRecord) -> None:
-        bar.update(task, completed=record["step"], description=_status(record))
+        if "loss" in record:
+            bar.update(task, completed=record["step"], description=_status(record))
         print_line(record)
 
     bar.start()

@@ -1,16 +1,15 @@
-"""AdamW as Megatron runs it, and how any optimiser's state is sharded."""
+"""AdamW as Megatron runs it, Muon, and how any optimiser's state is sharded."""
 
+import itertools
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxmodel.config import OptimizerConfig, RunConfig
+from jaxmodel.config import OptimizerConfig
 from jaxmodel.layers.named import arrays_of, specs_of
 from jaxmodel.layers.parameters import ArraySpec
 from jaxmodel.model import Model
@@ -19,51 +18,80 @@ from jaxmodel.sharding.shards import axis_names
 from jaxmodel.support.errors import require
 
 _DATA_AXES = ("dp", "fsdp", "cp", "ep")
+_POLYNOMIALS = {
+    "simple": [(3.4445, -4.775, 2.0315)],
+    "quintic": [
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ],
+}
 
 Arrays = dict[str, Array]
 
 
-def learning_rate(config: RunConfig, steps_done: ArrayLike) -> Float[Array, "..."]:
-    """The rate of the step that follows `steps_done` steps, which may be fractional."""
-    c = config.optimizer
-    done = jnp.asarray(steps_done, jnp.float32)
-    end = c.decay_steps or config.train.steps
-    progress = jnp.clip((done - c.warmup_steps) / max(end - c.warmup_steps, 1e-9), 0, 1)
-    match c.decay:
-        case "constant":
-            rate = jnp.full_like(done, c.lr)
-        case "linear":
-            rate = c.min_lr + (c.lr - c.min_lr) * (1 - progress)
-        case "cosine":
-            rate = c.min_lr + (c.lr - c.min_lr) * (1 + jnp.cos(jnp.pi * progress)) / 2
-        case "inverse_sqrt":
-            sample = 1 / config.train.batch_size  # Megatron counts samples, and at least one.
-            rate = c.lr * jnp.sqrt(max(c.warmup_steps, sample) / jnp.maximum(done, sample))
-            rate = jnp.where(done > end, c.min_lr, jnp.maximum(rate, c.min_lr))
-    if not c.warmup_steps:
-        return rate
-    warming = c.warmup_init_lr + (c.lr - c.warmup_init_lr) * done / c.warmup_steps
-    return jnp.where(done <= c.warmup_steps, warming, rate)
+def configured(config: OptimizerConfig, model: Model) -> optax.GradientTransformationExtraArgs:
+    """Clipping, Adam or Muon, and weight decay.
 
-
-def adamw(config: OptimizerConfig, model: Model) -> optax.GradientTransformationExtraArgs:
-    """Clipping, Adam and weight decay. Its state is only Adam's, which is what checkpoints hold.
-
-    `update` takes the `learning_rate`, so that fresh moments can start in mid-schedule.
+    The state is Adam's, which is what checkpoints hold. A matrix under Muon has its momentum in
+    `mu`, and no `nu`. `update` takes the `learning_rate`, so that fresh moments can start in
+    mid-schedule.
     """
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
-    decays = {name: spec.weight.decay for name, spec in specs_of(model).items()}
+    specs = specs_of(model)
+    muon = {k for k, s in specs.items() if config.name == "muon" and s.weight.role == "matrix"}
 
-    def update(
-        grads: Any, state: optax.OptState, params: Any = None, **extra: Any
-    ) -> tuple[Arrays, optax.OptState]:
+    def split(arrays: Arrays) -> tuple[Arrays, Arrays]:
+        matrices = {name: x for name, x in arrays.items() if name in muon}
+        return matrices, {name: x for name, x in arrays.items() if name not in muon}
+
+    def init(params: Any) -> optax.OptState:
+        state: Any = adam.init(params)
+        return state._replace(nu=split(state.nu)[1])
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Arrays, Any]:
+        matrices, others = split(cast(Arrays, clip.update(grads, optax.EmptyState())[0]))
+        momenta, means = split(state.mu)
         updates: Any
-        updates, state = adam.update(clip.update(grads, optax.EmptyState())[0], state)
-        decayed = {k: u + config.weight_decay * params[k] for k, u in updates.items() if decays[k]}
-        return optax.tree.scale(-extra["learning_rate"], updates | decayed), state
+        after: Any
+        updates, after = adam.update(others, state._replace(mu=means))
+        for name, grad in matrices.items():
+            updates[name], after.mu[name] = _muon(
+                config, specs[name], grad, momenta[name], state.count
+            )
+        for name in updates:
+            if specs[name].weight.decay:
+                updates[name] += config.weight_decay * params[name]
+        return optax.tree.scale(-extra["learning_rate"], updates), after
 
-    return optax.GradientTransformationExtraArgs(adam.init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _muon(
+    config: OptimizerConfig, spec: ArraySpec, grad: Array, momentum: Array, count: Array
+) -> tuple[Array, Array]:
+    """The update and the new momentum. Each layer and each expert is a matrix of its own."""
+    weight = spec.weight
+    inputs, outputs = (
+        tuple(spec.stacked + weight.axes.index(axis) for axis in axes)
+        for axes in (weight.inputs, weight.outputs)
+    )
+    polynomials = itertools.cycle(_POLYNOMIALS[config.muon_polynomials])
+    muon = optax.contrib.scale_by_muon(
+        ns_coeffs=tuple(itertools.islice(polynomials, config.muon_steps)),
+        ns_steps=config.muon_steps,
+        beta=config.muon_momentum,
+        nesterov=config.muon_nesterov,
+        weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(inputs, outputs),
+    )
+    state: Any = muon.init(grad)
+    update, state = muon.update(grad, state._replace(count=count, mu=momentum))
+    if config.muon_rms:
+        return update * config.muon_rms * math.sqrt(max(weight.fan_in, weight.fan_out)), state.mu
+    return update * math.sqrt(max(1, weight.fan_out / weight.fan_in)), state.mu
 
 
 def as_transformation(optimizer: Any) -> optax.GradientTransformation:
@@ -95,7 +123,7 @@ def require_matching_state(
 def trained_arrays(model: Model) -> Arrays:
     """What an optimiser sees: a dict of the trained arrays, with repeated layers stacked."""
     arrays = arrays_of(model)
-    return {name: arrays[name] for name, spec in specs_of(model).items() if spec.weight.trainable}
+    return {name: arrays[name] for name, spec in specs_of(model).items() if spec.weight.trains}
 
 
 def state_shardings(state: optax.OptState, model: Model) -> Any:

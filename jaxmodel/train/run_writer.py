@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from jaxmodel.train.errors import TrainingError
 from jaxmodel.train.metric_files import MetricsWriter
 from jaxmodel.train.resume import checkpoint_arrays
 from jaxmodel.train.state import TrainState
+from jaxmodel.train.wandb_log import wandb_log
 
 NOT_SHARED = "the processes do not see the same run folder; use a shared disk, or a gs:// folder"
 
@@ -48,12 +49,14 @@ class RunWriter:
         stack: contextlib.ExitStack,
         folder: RunFolder | None,
         events: epath.Path | None,
+        wandb: Mapping[str, Any] | None,
         *,
         optimizer: bool,
     ) -> None:
         """Lock the folder until `stack` closes. Nothing in it is changed yet."""
         self._stack, self._folder, self._events = stack, folder, events
-        self._save_optimizer = optimizer
+        self._save_optimizer, self._wandb_options = optimizer, wandb
+        self._wandb: Callable[[Mapping[str, Any]], None] | None = None
         self._metrics: MetricsWriter | None = None
         self._saver: Saver | None = None
         self._holds_lock = None
@@ -83,6 +86,9 @@ class RunWriter:
                 self._metrics = MetricsWriter(
                     self._stack, folder and folder.path, self._events, start
                 )
+                if self._wandb_options is not None:
+                    log = wandb_log(self._wandb_options, record, folder)
+                    self._wandb = self._stack.enter_context(log)
         with multihost.shared_errors():
             require(not folder or folder.has_record(), NOT_SHARED)
         try:
@@ -106,6 +112,20 @@ class RunWriter:
             self._saver.check()
         if self._metrics:
             self._metrics.write(record)
+        if self._wandb:
+            self._wandb(record)
+
+    def save_frozen(self, arrays: dict[str, Any], stacks: Collection[str]) -> None:
+        """Write the frozen weights that the base model lacks, before the run's first checkpoint."""
+        if not self._folder:
+            return
+        frozen = self._folder.frozen
+        with multihost.shared_errors(), accessing(frozen):
+            if multihost.is_primary():
+                frozen.delete(0)  # That of an earlier run which left no checkpoint.
+        if arrays:
+            with Saver(frozen, keep=None, stacks=stacks) as saver:
+                saver.save(0, {"weights": arrays})
 
     def save(self, step: int, state: TrainState) -> None:
         if self._metrics:

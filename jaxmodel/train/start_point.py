@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable
 
 from jaxmodel.checkpoint.record import Ancestor, Order, Record
-from jaxmodel.checkpoint.runs import RunFolder
+from jaxmodel.checkpoint.runs import FROZEN, RunFolder
 from jaxmodel.checkpoint.storage import accessing
 from jaxmodel.config import ModelConfig, RunConfig
 from jaxmodel.config.compare import differences
 from jaxmodel.config.overlay import stated_keys
-from jaxmodel.config.weights import weight_shapes
+from jaxmodel.config.weights import weight_shapes, weight_specs
 from jaxmodel.data import Data
 from jaxmodel.data.blend import parse_blend
 from jaxmodel.data.sources import open_data
@@ -23,7 +23,7 @@ from jaxmodel.formats.folders import is_run
 from jaxmodel.formats.megatron.writer import TRACKER
 from jaxmodel.formats.stored import Assets, StoredModel
 from jaxmodel.model.groups import group_layers
-from jaxmodel.support.errors import InputError, Notice, notice
+from jaxmodel.support.errors import InputError, Notice, notice, require
 from jaxmodel.support.files import local_path
 from jaxmodel.train.changes import format_model_change, model_changes, run_changes
 from jaxmodel.train.errors import CannotResume
@@ -32,7 +32,8 @@ from jaxmodel.train.initial_model import InitialModel, source_names
 _DATA_ORDER_FIELDS = ("train.seq_len", "train.seed", "data.split", "data.eod_id")
 # The same flags or keys gave these another value when run folders had version 1.
 _REINTERPRETED = ("rope_length", "norm_group_size")
-_RUN_FILES = ("checkpoints", "tokenizer", "metrics.jsonl", "loss.png", "expert_load.png")
+_PHASE_SETTINGS = ("attention.rope.", "rope_length")
+_RUN_FILES = ("checkpoints", FROZEN, "tokenizer", "metrics.jsonl", "loss.png", "expert_load.png")
 # A folder is read as a run once it has a run.json, which would hide the model in it.
 _MODEL_FILES = ("config.json", TRACKER)
 
@@ -59,24 +60,40 @@ class StartPoint:
 
 
 def find_start_point(
-    config: RunConfig, out: RunFolder | None, load: RunFolder | None, initial: InitialModel | None
+    config: RunConfig,
+    out: RunFolder | None,
+    load: RunFolder | None,
+    initial: InitialModel | None,
+    load_step: int | None = None,
 ) -> StartPoint:
     """The first that exists of: a checkpoint in `out`, one in `load`, and `initial`."""
     if out:
         _require_usable(out)
     if out and (step := _latest_step(out)):
-        start_point = _resumed(config, out, step)
-        if load and load.path != out.path and load.has_checkpoint():
-            _require_ancestor(
-                start_point, source_names(load.name), lambda: ancestor_of(load).digest
+        start_point = _resumed(config, out, step, in_place=True)
+        if load and load.path == out.path:
+            require(
+                load_step in (None, step),
+                f"going back to step {load_step} would replace the later checkpoints in {out}; "
+                "save to a new folder",
             )
+        if load and load.path != out.path and load.has_checkpoint():
+            ancestor = start_point.record.ancestor if start_point.record else None
+            began = ancestor.step if ancestor else None
+            require(
+                None in (began, load_step) or began == load_step,
+                f"the run in {out} began at step {began}, not at {load_step}; "
+                "save the new run in another folder",
+            )
+            names = source_names(load.name)
+            _require_ancestor(start_point, names, lambda: ancestor_of(load, began).digest)
         elif initial and str(out.path) not in initial.names:
             _require_ancestor(start_point, initial.names, initial.digest)
         return start_point
     if out and out.has_record():
         notice(f"the earlier run in {out} left no checkpoint, so this one replaces it")
-    if load and (step := _latest_step(load)):
-        return _resumed(config, load, step)
+    if load and (step := load.chosen_step(load_step) if load_step else _latest_step(load)):
+        return _resumed(config, load, step, in_place=False)
     if load:
         notice(f"{load} holds no checkpoint to go on from, so the run starts at step 0")
     if initial is None:
@@ -84,19 +101,19 @@ def find_start_point(
     weights = initial.open()
     initial.check(weights.config, config.model)
     step, order = initial.progress() or (0, Order.fresh(config))
-    order = order.resumed(step, config.train.batch_size)
+    order = order.resumed(step, config.train)
     return StartPoint(step, order, weights.assets, weights=weights)
 
 
-def ancestor_of(run: RunFolder) -> Ancestor:
+def ancestor_of(run: RunFolder, step: int | None) -> Ancestor:
     """The identity of this run, as recorded by a run that resumes it in another folder."""
     record = run.read_record()
     # Fields at their default are left out, so that adding a field does not change the digest.
     keys = json.dumps(stated_keys(record.config.model), sort_keys=True)
-    identity = f"{record.data} {record.order.planned} {keys} {run.steps()[-1]}"
+    identity = f"{record.data} {record.order.planned} {keys} {step}"
     digest = hashlib.sha256(identity.encode()).hexdigest()[:32]
     model = record.ancestor.model if record.ancestor else None
-    return Ancestor(names=source_names(run.name), digest=digest, model=model)
+    return Ancestor(names=source_names(run.name), digest=digest, model=model, step=step)
 
 
 def _require_usable(folder: RunFolder) -> None:
@@ -120,16 +137,24 @@ def _latest_step(folder: RunFolder) -> int | None:
     return folder.latest_step()
 
 
-def _resumed(config: RunConfig, folder: RunFolder, step: int) -> StartPoint:
+def _resumed(config: RunConfig, folder: RunFolder, step: int, *, in_place: bool) -> StartPoint:
     record = folder.read_record()
     old, new = record.config.model, config.model
-    order = record.order.resumed(step, config.train.batch_size)
+    order = record.order.resumed(step, config.train)
     start_point = StartPoint(step, order, folder.read_assets(), folder, record)
+    _require_same_tuning(folder, record.config, config)
     found = differences(old, new)
     if found and not record.ancestor and all(d.setting.endswith(_REINTERPRETED) for d in found):
         kept = ", ".join(f"{d.setting} = {d.ours}" for d in found)
         notice(f"{folder} keeps the model that it was trained as, with {kept}")
         return dataclasses.replace(start_point, model=old)
+    if found and all(d.setting.startswith(_PHASE_SETTINGS) for d in found):
+        require(
+            not in_place,
+            f"cannot resume {folder}: {format_model_change(found[0])}; undo that, or go on with "
+            f"it in another folder, with --from {folder} (--load in a launch script)",
+        )
+        found = []
     causes = list(map(format_model_change, found))
     regrouped = group_layers(old.stack) != group_layers(new.stack)
     if regrouped or weight_shapes(old) != weight_shapes(new):
@@ -137,6 +162,14 @@ def _resumed(config: RunConfig, folder: RunFolder, step: int) -> StartPoint:
     if causes:
         raise CannotResume(folder, f"it is a run of another model: {causes[0]}")
     return start_point
+
+
+def _require_same_tuning(folder: RunFolder, old: RunConfig, new: RunConfig) -> None:
+    specs = weight_specs(old.model)
+    if old.tuning.apply(specs) != new.tuning.apply(specs):
+        changes = run_changes(old, new)
+        cause = next(changes[k] for k in changes if k.startswith(("lora", "train.freeze")))
+        raise CannotResume(folder, f"it trains other weights: {cause}")
 
 
 def _require_ancestor(
@@ -173,6 +206,17 @@ def _has_changed(path: str, since: float, ancestor: Ancestor, digest: Callable[[
         if any(os.stat(entry).st_ctime >= since for entry in entries):
             return digest() != ancestor.digest
     return False
+
+
+def require_same_optimizer(start_point: StartPoint, config: RunConfig) -> None:
+    if (old := start_point.record) and old.config.optimizer.name != config.optimizer.name:
+        cause = run_changes(old.config, config)["optimizer.name"]
+        raise CannotResume(start_point.folder, f"{cause}, which has other moments")
+
+
+def reorders_data(old: Record, config: RunConfig, fingerprint: str) -> bool:
+    changed = run_changes(old.config, config).keys() & set(_DATA_ORDER_FIELDS)
+    return bool(changed) or old.data != fingerprint
 
 
 def compare_runs(start_point: StartPoint, config: RunConfig, data: Data, *, in_place: bool) -> None:

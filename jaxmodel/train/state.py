@@ -12,19 +12,19 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int, UInt32
 
 from jaxmodel.config import RunConfig
-from jaxmodel.layers.named import arrays_of
-from jaxmodel.layers.parameters import abstract
+from jaxmodel.layers.named import arrays_of, specs_of, weight_locations
+from jaxmodel.layers.parameters import ArraySpec, abstract, random_array
 from jaxmodel.model import Model
 from jaxmodel.sharding import sharding
-from jaxmodel.support.errors import InputError
-from jaxmodel.train.optimizer import adamw, as_transformation, state_shardings, trained_arrays
+from jaxmodel.support.errors import InputError, require
+from jaxmodel.train.optimizer import as_transformation, configured, state_shardings, trained_arrays
 
 
 class TrainState(NamedTuple):
     """What a training step takes and returns.
 
     Attributes:
-        model: With float32 weights, whatever it computes in.
+        model: Its trained weights are float32, whatever it computes in.
         optimizer: The optimiser's state. By default that is Adam's moments, by the name of each
             array's first weight.
         step: How many steps are done.
@@ -37,6 +37,11 @@ class TrainState(NamedTuple):
     key: UInt32[Array, " words"]
 
 
+def model_options(config: RunConfig) -> dict[str, Any]:
+    """The options with which a run builds its model."""
+    return {"dtype": config.train.dtype, "tuning": config.tuning}
+
+
 def abstract_state(
     config: RunConfig,
     *,
@@ -44,9 +49,9 @@ def abstract_state(
     optimizer: optax.GradientTransformation | None = None,
 ) -> TrainState:
     """The state's shapes and shardings, without allocating arrays. `mesh` needs no hardware."""
-    model = Model(config.model, mesh=mesh, dtype=config.train.dtype, initializer=abstract)
+    model = Model(config.model, mesh=mesh, initializer=abstract, **model_options(config))
     init = (
-        adamw(config.optimizer, model) if optimizer is None else as_transformation(optimizer)
+        configured(config.optimizer, model) if optimizer is None else as_transformation(optimizer)
     ).init
     replicated = sharding(model.mesh, (), ())
 
@@ -73,26 +78,21 @@ def init_state(
 ) -> TrainState:
     """A state that is created already sharded.
 
-    `optimizer` is an optax transformation to start in place of the config's AdamW, or an existing
+    `optimizer` is an optax transformation to start in place of the config's, or an existing
     optimiser state. The weights are drawn from the config's seed, or are those of `model`, on its
     mesh. A training step donates them, so continue with `state.model` and not with `model`.
     """
     if model is None:
-        model = Model(config.model, rngs=nnx.Rngs(config.train.seed), mesh=mesh)
+        model = Model(
+            config.model, rngs=nnx.Rngs(config.train.seed), mesh=mesh, **model_options(config)
+        )
     elif mesh is not None and mesh != model.mesh:
         raise InputError("the model lies on another mesh; load it with mesh=, or pass no mesh here")
     elif model.config != config.model:
         raise InputError("config.model is not this model's; use config.replace(model=model.config)")
-    arrays = {key: array.astype(jnp.float32) for key, array in arrays_of(model).items()}
-    model = Model(
-        config.model,
-        mesh=model.mesh,
-        dtype=config.train.dtype,
-        initializer=lambda spec: arrays[spec.name],
-        assets=model.assets,
-    )
+    model = _for_training(model, config)
     if optimizer is None:
-        optimizer = adamw(config.optimizer, model)
+        optimizer = configured(config.optimizer, model)
     is_state = all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(optimizer))
     transformation = None if is_state else as_transformation(optimizer)
     shapes = abstract_state(config, mesh=model.mesh, optimizer=transformation)
@@ -105,6 +105,27 @@ def init_state(
         optimizer = sharded(transformation.init, shapes.optimizer)(trained_arrays(model))
     counters = sharded(lambda: (jnp.int32(step), _key_data(config.train.seed)), shapes[2:])()
     return TrainState(model, optimizer, *counters)
+
+
+def _for_training(model: Model, config: RunConfig) -> Model:
+    """The model's weights in the run's types, with the run's adapters."""
+    require(
+        not model.tuning.lora or model.tuning.lora == config.lora,
+        "config.lora is not this model's; use that, or save and load the model to merge it",
+    )
+    specs, arrays, locations = specs_of(model), arrays_of(model), weight_locations(model)
+
+    def array(spec: ArraySpec) -> Array:
+        if spec.name not in locations:
+            return random_array(spec, jax.random.key(config.train.seed))
+        if spec.name in specs and specs[spec.name].names == spec.names:
+            return arrays[spec.name].astype(spec.dtype)
+        # Layers that are tuned differently no longer share an array.
+        stacked = jnp.stack([locations[name].read() for name in spec.names])
+        return jax.device_put(stacked.reshape(spec.shape).astype(spec.dtype), spec.sharding)
+
+    options = model_options(config)
+    return Model(config.model, mesh=model.mesh, initializer=array, assets=model.assets, **options)
 
 
 def _key_data(seed: int) -> Array:

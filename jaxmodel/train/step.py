@@ -21,14 +21,14 @@ from jaxmodel.support.errors import require
 from jaxmodel.train.batch import batch_sharding
 from jaxmodel.train.optimizer import (
     Arrays,
-    adamw,
     as_transformation,
-    learning_rate,
+    configured,
     moment_sharding,
     require_matching_state,
     state_shardings,
     trained_arrays,
 )
+from jaxmodel.train.schedule import learning_rate
 from jaxmodel.train.state import TrainState
 
 _BATCH_TYPES = {
@@ -61,27 +61,19 @@ def abstract_batch(
 
 
 def make_train_step(
-    config: RunConfig,
-    *,
-    optimizer: optax.GradientTransformation | None = None,
-    schedule_lag: float = 0,
+    config: RunConfig, *, optimizer: optax.GradientTransformation | None = None
 ) -> jax.stages.Wrapped:
     """A jitted `step(state, batch) -> (state, metrics)`, which donates the state it is given.
+
+    A third argument gives the place in the schedule, in steps, where that is not `state.step`.
 
     Args:
         optimizer: Takes the place of `config.optimizer`, with its clipping and its schedule. Give
             it to `init_state` too. It sees a dict of arrays in which repeated layers are stacked.
             The metrics then have no `learning_rate`.
-        schedule_lag: The config's learning rate is that of this many steps earlier.
     """
-    if optimizer is not None:
-        optimizer = as_transformation(optimizer)
-        require(
-            not schedule_lag, "schedule_lag shifts the config's schedule; drop it, or optimizer="
-        )
-    # 0 and 0.0 would trace two programs, and a resumed run would miss the compilation cache.
-    step = functools.partial(_train_step, config, optimizer, float(schedule_lag))
-    return jax.jit(step, donate_argnums=0)
+    optimizer = None if optimizer is None else as_transformation(optimizer)
+    return jax.jit(functools.partial(_train_step, config, optimizer), donate_argnums=0)
 
 
 def make_eval_step(config: RunConfig) -> jax.stages.Wrapped:
@@ -92,15 +84,18 @@ def make_eval_step(config: RunConfig) -> jax.stages.Wrapped:
 def _train_step(
     config: RunConfig,
     optimizer: optax.GradientTransformation | None,
-    schedule_lag: float,
     state: TrainState,
     batch: Arrays,
+    position: Array | None = None,
 ) -> tuple[TrainState, Arrays]:
     model, scheduled = state.model, {}
     specs, weights = specs_of(model), trained_arrays(model)
     if optimizer is None:
-        optimizer = adamw(config.optimizer, model)
-        scheduled = {"learning_rate": learning_rate(config, state.step - schedule_lag)}
+        optimizer = configured(config.optimizer, model)
+        rate = learning_rate(config, state.step if position is None else position)
+        scheduled = {"learning_rate": rate}
+    else:
+        require(position is None, "a place in the schedule has no effect with optimizer=")
     require_matching_state(optimizer, state.optimizer, weights)
     moment_shardings = {name: moment_sharding(specs[name]) for name in weights}
     step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)

@@ -14,7 +14,8 @@ import pytest
 
 import jaxmodel
 from jaxmodel import InputError, Notice
-from jaxmodel.checkpoint.runs import RunFolder, open_run
+from jaxmodel.checkpoint.runs import RunFolder
+from jaxmodel.checkpoint.sources import open_run
 from jaxmodel.cli.main import main
 from jaxmodel.config import MoEConfig, RunConfig
 from jaxmodel.data import load_data

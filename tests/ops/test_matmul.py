@@ -121,30 +121,6 @@ def _(weight: Sum, x, product):
     return product(x, weight.first) + product(x, weight.second)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class LowRank:
-    base: jax.Array
-    a: jax.Array
-    b: jax.Array
-
-
-@multiply.register
-def _(weight: LowRank, x, product):
-    return product(x, weight.base) + product(product(x, weight.a), weight.b)
-
-
-def test_an_adapters_rank_is_not_sharded():
-    config, tokens = HYBRID.replace(pattern="-"), some_tokens(2, 4)
-    model, adapted, merged = build(config, mesh=jaxmodel.make_mesh(fsdp=2, tp=2)), {}, {}
-    for name in ("layers.0.mlp.up", "layers.0.mlp.down"):
-        w = np.asarray(arrays_of(model)[name])
-        a, b = arrays((len(w), 4), (4, w.shape[1]))
-        adapted[name], merged[name] = LowRank(w, a, b), w + a @ b
-    expected = with_arrays(build(config), merged)(tokens).logits
-    assert_close(with_arrays(model, adapted)(tokens).logits, expected, 1e-5)
-
-
 @pytest.mark.parametrize(("length", "mesh"), [(1, None), (16, {"ep": 2, "fsdp": 2})])
 def test_a_new_type_of_weight_reaches_every_kind_and_the_head(length, mesh):
     """One token takes the gathered experts, and more take the sorted ones."""

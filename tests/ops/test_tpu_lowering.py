@@ -57,6 +57,13 @@ def test_a_training_step(sizes, remat, exchange):
     assert tpu_calls(step) == SCAN | SPLASH | MEGABLOX | exchange
 
 
+def test_a_step_of_adapters_under_muon():
+    run = RUN.replace(lora={"rank": 8}, optimizer={"name": "muon"})
+    mesh = make_mesh(**run.mesh.to_dict(), devices=chips())
+    state, batch = train.abstract_state(run, mesh=mesh), train.abstract_batch(run, mesh=mesh)
+    assert tpu_calls(train.make_train_step(run).trace(state, batch)) == SPLASH | MEGABLOX | EXCHANGE
+
+
 @pytest.mark.parametrize(
     ("length", "mixers"),
     [(64, {"ssd_forward", "splash_mha_fwd"}), (1, set())],

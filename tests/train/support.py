@@ -8,7 +8,8 @@ import sys
 import numpy as np
 import tomli_w
 
-from jaxmodel.checkpoint.runs import COMMIT_FILE, open_run
+from jaxmodel.checkpoint.runs import COMMIT_FILE
+from jaxmodel.checkpoint.sources import open_run
 from jaxmodel.config import ModelConfig, RunConfig
 from jaxmodel.config.weights import weight_specs
 

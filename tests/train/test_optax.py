@@ -95,6 +95,8 @@ def test_what_is_no_transformation_is_refused(optimizer):
             function(CONFIG, optimizer=optimizer)
 
 
-def test_a_schedule_lag_is_not_ignored():
-    with pytest.raises(InputError, match="schedule_lag"):
-        train.make_train_step(CONFIG, optimizer=optax.sgd(0.1), schedule_lag=2)
+def test_a_place_in_the_schedule_is_not_ignored():
+    sgd = optax.sgd(0.1)
+    state, batch = train.abstract_state(CONFIG, optimizer=sgd), train.abstract_batch(CONFIG)
+    with pytest.raises(InputError, match="no effect with optimizer="):
+        train.make_train_step(CONFIG, optimizer=sgd).lower(state, batch, 2.0)

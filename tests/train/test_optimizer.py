@@ -8,7 +8,7 @@ from jaxmodel import make_mesh
 from jaxmodel.formats import megatron
 from jaxmodel.layers.named import arrays_of
 from jaxmodel.train import abstract_state
-from jaxmodel.train.optimizer import learning_rate
+from jaxmodel.train.schedule import learning_rate
 from tests.train.support import HYBRID, run_config
 
 

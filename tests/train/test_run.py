@@ -16,7 +16,8 @@ import pytest
 
 import jaxmodel
 from jaxmodel import InputError, Notice
-from jaxmodel.checkpoint.runs import COMMIT_FILE, RunFolder, open_run
+from jaxmodel.checkpoint.runs import COMMIT_FILE, RunFolder
+from jaxmodel.checkpoint.sources import open_run
 from jaxmodel.config import flops_per_token
 from jaxmodel.data import batches, load_data
 from jaxmodel.formats.tokenizer import byte_assets
@@ -163,7 +164,7 @@ def test_a_resumed_run_asks_for_the_step_that_is_already_compiled(config, tmp_pa
     programs, compile_step = [], loop.Loop._compile
 
     def compile_watched(self, state, batch):
-        step = loop.make_train_step(self.config, schedule_lag=self.schedule_lag)
+        step = loop.make_train_step(self.config)
         programs.append(step.lower(state, batch).as_text())
         return compile_step(self, state, batch)
 

@@ -28,6 +28,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
+    parser.add_argument("--adapter", metavar="FOLDER", help="a PEFT adapter to merge in")
     parser.add_argument(
         "--plain-ops",
         metavar="NAMES",
@@ -47,7 +48,7 @@ def open_model(args: argparse.Namespace) -> "StoredModel":
     from jaxmodel import formats
 
     switches.parse_plain(args.plain_ops, "--plain-ops")
-    return formats.open_model(args.model).with_rope_length(args.rope_length)
+    return formats.open_model(args.model, adapter=args.adapter).with_rope_length(args.rope_length)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -51,6 +52,8 @@ class ChatFormat:
         literals = self.template.literal_text()
         self._in_template = {token.content for token in added.values() if token.content in literals}
         special = {token.content for token in added.values() if token.special}
+        longest_first = sorted(special, key=len, reverse=True)
+        self._special = "|".join(map(re.escape, longest_first))
         self._control = special | self._in_template | set(self.stops)
         self._forms = functools.lru_cache(_FORMS_CACHED)(self._new_forms)
 
@@ -101,6 +104,10 @@ class ChatFormat:
         """The ids of what the template wrote for a prepared conversation."""
         is_escaped = any(ESCAPE_MARKER in text for text in texts)
         return encode_texts(self._unescaping if is_escaped else self._encoder.backend, texts)
+
+    def plain_text(self, text: str) -> str:
+        """What the template wrote for a prepared conversation, without its special tokens."""
+        return re.sub(self._special, "", text).replace(ESCAPE_MARKER, "")
 
     @functools.cached_property
     def _unescaping(self) -> tokenizers.Tokenizer:

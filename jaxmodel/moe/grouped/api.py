@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -106,3 +106,6 @@ class _Grouped:
 
     def per_row(self, vector: Array) -> Array:
         return jnp.repeat(vector, self.sizes, axis=0, total_repeat_length=self.rows)
+
+    def over_one_axis(self) -> Self:
+        return self

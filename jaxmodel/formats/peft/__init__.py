@@ -1,0 +1,1 @@
+"""LoRA adapters as PEFT stores them, under the names of a Hugging Face family."""
