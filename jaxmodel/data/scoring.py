@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,24 +11,22 @@ from jaxmodel.config.data import DataConfig
 from jaxmodel.config.model import ModelConfig
 from jaxmodel.config.presets import BYTE_VOCAB_SIZE
 from jaxmodel.data.blend import parse_blend
-from jaxmodel.data.corpus import Corpus
-from jaxmodel.data.documents import check_columns, read_documents
+from jaxmodel.data.documents import check_columns
 from jaxmodel.data.instructions import Instructions
 from jaxmodel.data.opening import SourceOpener, choose_assets, indexed_prefix
 from jaxmodel.data.rows import Example, to_example
 from jaxmodel.data.scoring_rows import TextRows, WholeChatRows, padded_row
 from jaxmodel.data.source import DataSource
-from jaxmodel.data.text_bytes import TokenBytes
+from jaxmodel.data.text_bytes import scored_bytes
 from jaxmodel.data.token_record import RECORD_SUFFIX
 from jaxmodel.formats.encoder import Encoder
 from jaxmodel.formats.stored import Assets
-from jaxmodel.support.errors import InputError, Notice, notice, require
+from jaxmodel.support.errors import InputError, notice, require
 from jaxmodel.support.files import local_path, real_path
 
 _TEXT_LENGTH = 2048
 _LONGEST_CHAT = 8192
 _LENGTH_STEP = 64
-_COUNTED_AT_ONCE = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +85,8 @@ def open_scored(
     parts = [_rows(source, width) for source in sources]
     text_bytes = None
     if assets.get("tokenizer.json"):
-        sizes = TokenBytes(Encoder(assets))
-        text_bytes = sum(_scored_bytes(source, sizes, config.columns) for source in sources)
+        encoder = Encoder(assets)
+        text_bytes = sum(scored_bytes(source, encoder, config.columns) for source in sources)
     files = [str(file) for source in sources for file in source.files or [source.corpus.name]]
     return ScoredData(parts, seq_len, width, text_bytes, files)
 
@@ -158,33 +155,3 @@ def _rows(source: DataSource, length: int) -> TextRows | WholeChatRows:
     rows = WholeChatRows(corpus, length)
     require(len(rows), f"{corpus.name} has no answer to score; name data that has some")
     return rows
-
-
-def _scored_bytes(source: DataSource, sizes: TokenBytes, columns: Sequence[str]) -> int:
-    corpus = source.corpus
-    starts = corpus.starts[np.flatnonzero(corpus.lengths)]
-    if corpus.loss_mask is not None:
-        firsts = starts[corpus.loss_mask[starts] > 0]  # No token is before these.
-        return _token_bytes(corpus, sizes) - sizes.count(corpus.tokens[firsts])
-    if source.files:  # Tokens may spell a text otherwise, as after Unicode normalisation.
-        with warnings.catch_warnings(action="ignore", category=Notice):  # They were given once.
-            documents = read_documents(*source.files, columns=columns)
-            total = sum(len(str(document.content).encode()) for document in documents)
-    else:
-        after_bos = sizes.is_special(corpus.tokens[starts]) & (
-            corpus.lengths[corpus.lengths > 0] > 1
-        )
-        openings = corpus.tokens[starts + after_bos]
-        added_spaces = sizes.count(openings) - sizes.count(openings, opening=True)
-        total = _token_bytes(corpus, sizes) - added_spaces
-    return total - sizes.count(corpus.tokens[starts[:1]], opening=True)
-
-
-def _token_bytes(corpus: Corpus, sizes: TokenBytes) -> int:
-    """The bytes of all tokens, or in chats of those that get loss."""
-    total = 0
-    for start in range(0, len(corpus.tokens), _COUNTED_AT_ONCE):
-        part = slice(start, start + _COUNTED_AT_ONCE)
-        ids = corpus.tokens[part]
-        total += sizes.count(ids if corpus.loss_mask is None else ids[corpus.loss_mask[part] > 0])
-    return total

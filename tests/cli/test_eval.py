@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +15,8 @@ from jaxmodel.cli.main import main
 from jaxmodel.config import DataConfig, preset
 from jaxmodel.data.scoring import open_scored
 from jaxmodel.formats.assets import write_assets
-from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import Tokenizer
-from tests.data.chats import answer, samples, user
+from tests.data.chats import answer, samples, user, with_template
 from tests.data.helpers import bpe_assets, write_lines, write_pair, write_table
 
 TEXTS = ["the user asks " * 9, "naïve 🙂", "and the assistant answers the question. " * 5]
@@ -107,6 +107,14 @@ def test_a_routers_capacity_does_not_depend_on_the_batch(tmp_path, capsys):
     assert (one["tokens"], one["bytes"]) == (70, 69)
 
 
+def test_a_run_is_scored_at_the_length_that_it_trained_on(tmp_path, capsys):
+    run = Path(__file__).parents[1] / "fixtures" / "stored" / "run-v1"
+    (tmp_path / "a.txt").write_text(TEXTS[0])
+    found = scored(capsys, run, tmp_path / "a.txt")
+    length = json.loads((run / "run.json").read_text())["config"]["train"]["seq_len"]
+    assert (found["seq_len"], found["tokens"]) == (length, len(TEXTS[0]))
+
+
 def test_of_a_data_set_the_held_out_split_is_scored(theirs, tmp_path, capsys):
     for name in ("train", "test", "validation"):
         path = write_table(tmp_path / f"{name}.parquet", [{"text": TEXTS[2]}])
@@ -124,7 +132,8 @@ def test_bytes_are_those_of_the_text_for_any_tokenizer(tmp_path):
     decoders = tokenizers.decoders
     library.decoder = decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback()])
     library.add_special_tokens(["<s>"])
-    assets = Assets((("tokenizer.json", library.to_str().encode()),))
+    template = "{% for m in messages %}{{ m.content }}<s>{% endfor %}"
+    assets = with_template(library, template, stops=("<s>",))
 
     def counted(path):
         config = DataConfig(paths=(str(path),), eod_id=0)
@@ -135,6 +144,8 @@ def test_bytes_are_those_of_the_text_for_any_tokenizer(tmp_path):
     assert counted(write_lines(tmp_path / "a.jsonl", [{"text": t} for t in texts])) == size
     documents = [[*library.encode(text).ids, 0] for text in texts]
     assert counted(write_pair(tmp_path / "pair", documents)) == size - 1  # The accent is composed.
+    talk = [user("a"), answer(texts[0]), user("b"), answer(f"{texts[1]}<s>")]
+    assert counted(write_lines(tmp_path / "b.jsonl", [{"messages": talk}])) == size + len("a<s>")
 
 
 @pytest.mark.parametrize(

@@ -126,18 +126,27 @@ def _encode_turn(chat: ChatFormat, turn: Turn, last_stop: str) -> list[np.ndarra
     return [context[1:] if last_stop else context, answer]
 
 
+def _steps(chat: ChatFormat, conversation: Conversation) -> Iterator[_Step]:
+    if conversation.loss_indices:
+        prepared = chat.prepare(conversation.messages, conversation.variables)
+        turns = Turns(chat, prepared)
+        yield from _IncrementalTurns(turns, prepared.messages, conversation.loss_indices)
+
+
+def answer_texts(chat: ChatFormat, conversation: Conversation) -> Iterator[str]:
+    """The text that gets loss in each turn, without special tokens."""
+    return (chat.plain_text(turn.answer) for turn, _ in _steps(chat, conversation))
+
+
 def chat_samples(chat: ChatFormat, conversation: Conversation) -> Iterator[Sample]:
     """One sample, or several where the template rewrites earlier turns."""
-    if not conversation.loss_indices:
-        return
-    prepared = chat.prepare(conversation.messages, conversation.variables)
     pieces: list[np.ndarray] = []
     last_stop = ""
-    turns = _IncrementalTurns(Turns(chat, prepared), prepared.messages, conversation.loss_indices)
-    for turn, continues in turns:
+    for turn, continues in _steps(chat, conversation):
         if pieces and not continues:
             yield _sample(pieces)
             pieces, last_stop = [], ""
         pieces += _encode_turn(chat, turn, last_stop)
         last_stop = turn.stop
-    yield _sample(pieces)
+    if pieces:
+        yield _sample(pieces)
