@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from jaxmodel.data.layouts.choice import Choice, detect_layout, filled_columns, named_layout
-from jaxmodel.data.layouts.table import KNOWN_COLUMNS
+from jaxmodel.data.layouts.table import KNOWN_COLUMNS, TEXT
 from jaxmodel.data.listing import list_files
 from jaxmodel.data.readers import arrow, delimited, json_lines, json_values, text
 from jaxmodel.data.readers.base import Document, Located
@@ -21,6 +21,7 @@ RECORD_READERS: dict[FileFormat, Callable[[Path, Collection[str]], Iterator[Loca
 }
 """Each takes a file, and the names of the columns whose values may be needed."""
 
+_HAVE_EMPTY_CELLS = (FileFormat.PARQUET, FileFormat.ARROW)
 _LAYOUTS_KEPT = 256
 _Detected = dict[tuple[int, tuple[str, ...]], Choice]
 """A record's layout, by the number of its columns and the names of those that are not null."""
@@ -57,19 +58,23 @@ def _records(
     path: Path, format: FileFormat, named: Choice | None, detected: _Detected
 ) -> Iterator[Document]:
     wanted = set(named.names.values()) if named else KNOWN_COLUMNS
-    unanswered, first = 0, ""
+    left_out, first = 0, ""
     for record, where in RECORD_READERS[format](path, wanted):
         shape = len(record), filled_columns(record)
         try:
             choice = named or detected.get(shape) or detect_layout(record, path)
             content = choice.read(record)
+            if content is None and choice.layout is TEXT and format not in _HAVE_EMPTY_CELLS:
+                raise InputError(
+                    f'"{choice.names["text"]}" is null; fill it in or remove the record'
+                )
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         if len(detected) < _LAYOUTS_KEPT:
             detected[shape] = choice
         if content is None:
-            unanswered, first = unanswered + 1, first or where
+            left_out, first = left_out + 1, first or where
         else:
             yield Document(content, where)
-    if unanswered:
-        notice(f"{unanswered} conversation(s) have no answer and are left out, first at {first}")
+    if left_out:
+        notice(f"{left_out} record(s) have no text or no answer and are left out, first at {first}")

@@ -94,10 +94,16 @@ def test_every_layout_and_format_gives_the_same_rows(tmp_path, layout):
 
 
 def test_every_format_gives_the_same_text(tmp_path):
-    records = [{"text": text, "url": "u"} for text in ("NA", "", ' "a",\nb ', "007", None)]
+    records = [{"text": text, "url": "u"} for text in ("NA", "", ' "a",\nb ', "007")]
     for name, write in FORMATS.items():
         write(tmp_path / name, records)
         assert [d.content for d in read_documents(tmp_path / name)] == ["NA", ' "a",\nb ', "007"]
+
+
+def test_a_tables_null_text_is_left_out_aloud(tmp_path):
+    path = write_table(tmp_path / "a.parquet", [{"text": "a"}, {"text": None}])
+    with pytest.warns(Notice, match="1 record.* no text .* row 2"):
+        assert [document.content for document in read_documents(path)] == ["a"]
 
 
 def test_tool_calls_are_the_same_in_every_layout_and_format(tmp_path):
@@ -183,7 +189,7 @@ def test_text_and_messages_come_first_and_say_how_to_read_the_rest(tmp_path, rec
     [
         ({"instruction": "q", "output": "a", "context": "c", "id": 1}, r"without .*\['context'\]"),
         ({"messages": TALK, "images": ["a.png"], "source": "s"}, r"without .*\['images'\]"),
-        ({"conversations": [said("human", "q")]}, "1 conversation.* no answer .* line 1"),
+        ({"conversations": [said("human", "q")]}, "1 record.* no answer .* line 1"),
     ],
 )
 def test_what_is_left_out_is_named(tmp_path, record, message):

@@ -100,7 +100,7 @@ def detect_layout(record: Record, source: object) -> Choice:
         _tell_unread(source, found[0], [n for n in filled if not _ROW_NUMBER.fullmatch(n)])
         return found[0]
     if "text" in record and LAYOUT_COLUMNS.isdisjoint(filled):
-        return Choice(TEXT, {"text": "text"})  # A null text is an empty one.
+        return Choice(TEXT, {"text": "text"})
     raise InputError(
         f"has neither a text nor a chat in its columns {_listed(filled)}; {_fix(record, filled)}"
     )

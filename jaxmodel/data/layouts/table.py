@@ -9,7 +9,10 @@ from jaxmodel.data.layouts.chats import Record
 
 
 class Layout(NamedTuple):
-    """A record has this layout if it has a value in each of the `required` columns."""
+    """A record has this layout if it has a value in each of the `required` columns.
+
+    `read` gives None for a record that has nothing to learn from.
+    """
 
     name: str
     required: tuple[str, ...]
@@ -21,10 +24,14 @@ class Layout(NamedTuple):
         return self.required + self.optional
 
 
+def _text(record: Record) -> str | None:
+    return None if record["text"] is None else chats.text_in(record, "text")
+
+
 _EXTRAS = ("system", "tools", "chat_template_kwargs")
 
 MESSAGES = Layout("messages", ("messages",), _EXTRAS, chats.from_messages)
-TEXT = Layout("plain text", ("text",), (), lambda record: chats.text_in(record, "text"))
+TEXT = Layout("plain text", ("text",), (), _text)
 SHAREGPT = Layout("ShareGPT", ("conversations",), _EXTRAS, chats.from_sharegpt)
 ALPACA = Layout(
     "Alpaca", ("instruction", "output"), ("input", "history", *_EXTRAS), chats.from_alpaca
