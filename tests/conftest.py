@@ -59,9 +59,9 @@ def trained_on(monkeypatch):
     def compile_watched(*args):
         step = compile_step(*args)
 
-        def watched(state, batch):
+        def watched(state, batch, position):
             rows[int(state.step) + 1] = batch["tokens"].tolist()
-            return step(state, batch)
+            return step(state, batch, position)
 
         return watched
 

@@ -91,9 +91,11 @@ def _fine_tuning_config(model: ModelConfig, run: Record | None, lr: float) -> Ru
 def _with_room(config: RunConfig, before: RunConfig) -> RunConfig:
     """A phase on longer sequences makes that the model's limit, which its exports then state."""
     model, length = config.model, config.train.seq_len
-    attends = any(model.branches(AttentionConfig))
-    limit = model.max_length or (before.train.seq_len if attends else length)
-    if length <= max(limit, before.train.seq_len) or model.learned_positions:
+    longer = length > before.train.seq_len or length == before.model.max_length
+    limited = (
+        length > model.max_length if model.max_length else any(model.branches(AttentionConfig))
+    )
+    if not (longer and limited) or model.learned_positions:
         return config
     return config.replace(model=model.replace(max_length=length))
 
@@ -148,7 +150,9 @@ def _run_to_resume(out: str | None) -> Record | None:
 
 def _initial_config(args: argparse.Namespace, run: Record) -> ModelConfig | None:
     """The config of the model that a run started from, which need not exist any more."""
-    if run.ancestor and run.ancestor.model and not (args.load or run.ancestor.step):
+    if args.load is not None or (run.ancestor and run.ancestor.step and run.ancestor.model):
+        return run.config.model
+    if run.ancestor and run.ancestor.model:
         return run.ancestor.model
     unnamed = args.config is not None and "model" not in read_toml(args.config)
     return run.config.model if args.init is not None or unnamed else None

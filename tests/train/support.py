@@ -81,7 +81,7 @@ def metrics(folder):
 
 
 def losses(folder):
-    return {record["step"]: record["loss"] for record in metrics(folder)}
+    return {record["step"]: record["loss"] for record in metrics(folder) if "loss" in record}
 
 
 def weights(folder, step=None):

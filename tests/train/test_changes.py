@@ -82,7 +82,7 @@ def test_the_ancestor_digest_does_not_depend_on_fields_at_their_defaults():
         config = run_config("unused", model)
         record = Record(config, "data", {}, Order.fresh(config), datetime.datetime.now(), None)
         run = types.SimpleNamespace(name="run", read_record=lambda: record, steps=lambda: [6])
-        return ancestor_of(run).digest
+        return ancestor_of(run, 1).digest
 
     today = digest(ModelConfig, MLPConfig(width=12))
     assert digest(LaterModel, LaterMLP(width=12)) == today

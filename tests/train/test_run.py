@@ -78,8 +78,8 @@ def read_events(path):
 def test_a_run_learns_validates_and_leaves_what_it_promises(config, tmp_path, with_plots):
     config = with_train(config, steps=9, eval_steps=2, eval_every=4, keep=2)
     state = run(config, tmp_path, profile=(2, 3))
-    records = metrics(tmp_path)
-    assert records[-1]["loss"] < records[0]["loss"] - 0.1
+    baseline, *records = metrics(tmp_path)
+    assert records[-1]["validation_loss"] < baseline["validation_loss"] - 0.1
     assert [r["step"] for r in records if "validation_loss" in r] == [4, 8, 9]
     flops = records[3]["tokens_per_second"] * flops_per_token(PLAIN, 16)
     assert records[3]["mfu"] == pytest.approx(flops / mfu.peak_flops(None))

@@ -77,12 +77,8 @@ def detect_layout(record: Record, source: object) -> Choice:
     filled = filled_columns(record)
     found = _matches(filled)
     if found and found[0].layout is MESSAGES:
-        choice = found[0]
-        names = {column: name for column, name in choice.names.items() if column != "system"}
-        if "system" in filled:
-            notice(f'{source}: "system" beside "messages" is read only with {choice.flag}')
-        _tell_unread(source, choice, [name for name in filled if name in _TELLING])
-        return Choice(MESSAGES, names)
+        _tell_unread(source, found[0], [name for name in filled if name in _TELLING])
+        return found[0]
     if found and found[0].layout is TEXT:
         for other in found[1:]:
             notice(
