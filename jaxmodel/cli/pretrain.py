@@ -4,6 +4,7 @@ import json
 import warnings
 from typing import Any
 
+from jaxmodel.checkpoint.record import Order
 from jaxmodel.cli import runtime
 from jaxmodel.cli.distributed import add_host_arguments, hosts_from
 from jaxmodel.cli.pretrain_checkpoints import CheckpointFlags
@@ -66,6 +67,26 @@ def _require_exportable(model: ModelConfig) -> None:
         raise InputError(f"--enable-mg2hf-convert: {error}") from None
 
 
+def _wandb(flags: Flags) -> dict[str, str] | None:
+    """The arguments of `wandb.init`, if the flags ask for it."""
+    if flags.use_wandb:
+        flags.needed("wandb_project", "--use-wandb")
+    if not (project := flags.wandb_project):
+        return None
+    more = {"name": flags.wandb_exp_name, "entity": flags.wandb_entity, "dir": flags.wandb_save_dir}
+    return {"project": project} | {key: value for key, value in more.items() if value}
+
+
+def _with_length(config: RunConfig, samples: int | None) -> tuple[RunConfig, int | None]:
+    """The config, and the samples that end the run. With a ramp, the schedule counts those."""
+    if not config.train.batch_ramp:
+        return config, samples
+    order = Order.fresh(config)
+    if samples is None:
+        return config, order.consumed(config.train.steps)
+    return config.replace(train=config.train.replace(steps=order.steps_within(samples))), samples
+
+
 def _describe(config: RunConfig) -> dict[str, Any]:
     return {
         "parameters": count_parameters(config.model),
@@ -86,11 +107,11 @@ def main(argv: list[str]) -> int:
     )
     options = {
         "tensorboard": flags.tensorboard_dir,
+        "wandb": _wandb(flags),
         "log_every": flags.log_interval,
         "check_finite": not flags.no_check_for_nan_in_loss_and_grad,
         "save_optimizer": not (start.save and flags.no_save_optim),
         "cache_dir": flags.data_cache_path,
-        "samples": flags.train_samples or None,
     }
     devices = args.devices
     if not args.dry_run:
@@ -100,14 +121,13 @@ def main(argv: list[str]) -> int:
         runtime.prepare(fewest, hosts=hosts)
         devices = _world_size(devices, fewest)
     config = read_run(flags, devices=devices, launch=not args.dry_run)
+    config, options["samples"] = _with_length(config, flags.train_samples or None)
     if export:
         _require_exportable(config.model)
     flags.report_unused()
     if args.dry_run:
-        train = config.train
-        require_order_fits(
-            config.data, seq_len=train.seq_len, samples=train.steps * train.batch_size
-        )
+        samples = Order.fresh(config).consumed(config.train.steps)
+        require_order_fits(config.data, seq_len=config.train.seq_len, samples=samples)
         print(json.dumps(_describe(config), indent=2))
         return 0
 

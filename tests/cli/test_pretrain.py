@@ -4,18 +4,24 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+import torch
 
-from jaxmodel.checkpoint.runs import RunFolder, open_run
+import torch_bridge
+from jaxmodel.checkpoint.runs import RunFolder
+from jaxmodel.checkpoint.sources import open_run
 from jaxmodel.cli import runtime
 from jaxmodel.cli.main import main
 from jaxmodel.config import MeshConfig, RunConfig
+from jaxmodel.config.weights import weight_specs
 from jaxmodel.data.indexed import write_indexed
 from jaxmodel.formats import open_model, write_model
 from jaxmodel.formats.megatron import model_config
+from tests.data.instruction_files import packed, sample, write_instructions
 from tests.formats.megatron.models import drop_arguments
 from tests.formats.megatron.trainers import trainers_save
 from tests.helpers import random_stored
@@ -80,7 +86,9 @@ def script_words(name, tmp_path, **variables):
 
 
 def metrics(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    """The lines of the steps that were trained."""
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if "loss" in line]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +97,7 @@ def metrics(folder):
         ("longrope", 3_821_079_552),
         ("moe_tp_extend_ep", 30_532_122_624),
         ("mla_mtp", 671_026_404_352),
+        ("sft_lora", 8_190_735_360),
     ],
 )
 def test_a_dry_run_counts_the_published_models_parameters(tmp_path, name, parameters):
@@ -138,8 +147,9 @@ def test_load_continues_or_fine_tunes(tmp_path, corpus):
     a, b, c, d = (tmp_path / name for name in "abcd")
     assert pretrain(corpus, f"--save {a} --load {a} --train-iters 4") == 0
     whole = [line["loss"] for line in metrics(a)]
+    assert pretrain(corpus, f"--save {a} --load {a} --train-iters 4 --ckpt-step 2") == 2
+    assert pretrain(corpus, f"--save {b} --load {a} --train-iters 4 --ckpt-step 2") == 0
     RunFolder(a).delete(4)
-    assert pretrain(corpus, f"--save {b} --load {a} --train-iters 4") == 0
     assert [line["loss"] for line in metrics(b)] == whole[2:]
     assert pretrain(corpus, f"--save {c} --load {a} --train-iters 4 --no-load-optim") == 0
     assert metrics(c)[0]["loss"] == whole[2]
@@ -200,7 +210,7 @@ def test_a_megatron_checkpoint_goes_on_at_its_step_and_sample(tmp_path, corpus, 
     assert metrics(tmp_path / "tuned")[0]["step"] == 1
 
 
-@pytest.mark.parametrize("change", ["--rotary-base 500", "--seed 7"])
+@pytest.mark.parametrize("change", ["--norm-epsilon 1e-3", "--seed 7"])
 def test_the_advice_for_a_changed_run_works(tmp_path, corpus, capsys, change):
     assert pretrain(corpus, f"--save {tmp_path}/p") == 0
     assert pretrain(corpus, f"--save {tmp_path}/p --load {tmp_path}/p {change}") == 2
@@ -239,6 +249,8 @@ def test_a_megatron_checkpoint_goes_in_and_hugging_face_comes_out(tmp_path, corp
         ("--load {tmp}/none --exit-on-missing-checkpoint", "holds no checkpoint"),
         ("--load {tmp}/none --finetune", "holds no checkpoint"),
         ("--eod-mask-loss", "--eod-id"),
+        ("--use-wandb", "needs --wandb-project"),
+        ("--is-instruction-dataset", "is not instruction data"),
         ("--context-parallel-size 512", "512 devices"),
         ("--data-path {tmp}/none", "none"),
         ("--enable-mg2hf-convert --position-embedding-type learned_absolute", "--enable-mg2hf"),
@@ -254,6 +266,7 @@ def test_a_bad_launch_writes_nothing(tmp_path, corpus, capsys, flags, message):
     ("flags", "message"),
     [
         ("--padded-vocab-size 16", "add --padded-vocab-size 32"),
+        ("--ckpt-step 3", "has no iter_0000003"),
         ("--ffn-hidden-size 4", "in does not fit the config"),
         ("--save {tmp}/in", "is not a run folder; name a new folder"),
         ("--save {tmp}/in/release", "holds mp_rank_00 and is not a run folder"),
@@ -264,3 +277,85 @@ def test_a_checkpoint_that_cannot_start_the_run_is_named(tmp_path, corpus, capsy
     assert pretrain(corpus, f"--load {tmp_path}/in {flags.format(tmp=tmp_path)}") == 2
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not list(tmp_path.rglob("run.json"))
+
+
+def test_the_tuning_example_trains_adapters_on_instruction_files(tmp_path):
+    starts = np.random.default_rng(0).integers(1, 26, size=(40, 2))
+    rows = [packed([sample([0, n], range(n + 1, n + 5)) for n in row], 16) for row in starts]
+    places = {"DATA_PATH": "set", "LOAD_DIR": "base", "SAVE_DIR": "run"}
+    words = script_words("sft_lora", tmp_path, **{k: str(tmp_path / v) for k, v in places.items()})
+    words += f"{SMALL} --num-layers 1 --lora-r 4 --lr-wsd-decay-iters 4 --lr 0.003".split()
+    base = random_stored(model_config(words[1:]))
+    write_model(base, tmp_path / "base", format="megatron", tp=2, for_trainer="mindspeed")
+    write_instructions(tmp_path / "set", rows)
+    assert main(words) == 0
+    losses = [line["loss"] for line in metrics(tmp_path / "run")]
+    assert np.mean(losses[-4:]) < 0.85 * np.mean(losses[:4])
+    tuned = open_run(tmp_path / "run")
+    changed = {
+        name.rpartition(".")[2]
+        for name in weight_specs(base.config)
+        if not np.allclose(tuned.read(name), base.read(name), rtol=2**-8, atol=0)
+    }
+    assert changed == {"q_proj", "k_proj", "v_proj", "out_proj", "gate", "up", "down"}
+
+
+def test_tuning_takes_the_mean_of_each_micro_batchs_mean(tmp_path):
+    samples = [sample([1, 2], range(3, 3 + length)) for length in (1, 6, 2, 3)]
+    prefix = write_instructions(tmp_path / "set", samples)
+    stored = random_stored(model_config(TINY.split()))
+    write_model(stored, tmp_path / "base")
+    model, each = torch_bridge.Model.from_stored(stored, device="cpu"), []
+    for ids, labels, _ in (map(torch.tensor, one) for one in samples):
+        logits = model(ids[None]).logits[0, :-1].detach()
+        each.append(torch.nn.functional.cross_entropy(logits, labels[1:], reduction="none")[1:])
+    means = torch.cat(each[:2]).mean(), torch.cat(each[2:]).mean()
+    expected = {"": sum(means) / 2, "--calculate-per-token-loss": torch.cat(each).mean()}
+    for flag, loss in expected.items():
+        flags = f"""--is-instruction-dataset --no-shuffle --global-batch-size 4 --split 1 {flag}
+            --train-iters 1 --load {tmp_path}/base --save {tmp_path}/run{flag}"""
+        assert pretrain(prefix, flags) == 0
+        assert metrics(tmp_path / f"run{flag}")[0]["loss"] == pytest.approx(float(loss), rel=1e-5)
+
+
+@pytest.mark.parametrize("length", ["--train-samples 15", "--train-iters 5"])
+def test_with_a_ramp_the_schedule_counts_samples(tmp_path, corpus, trained_on, capsys, length):
+    decay = "--lr-decay-samples 20" if "samples" in length else "--lr-decay-iters 5"
+    words = f"pretrain {TINY} --data-path {corpus} --save-interval 9 --save {tmp_path}"
+    words = words.replace("--train-iters 2", f"{length} {decay} --lr-decay-style linear").split()
+    words += ["--global-batch-size", "4", "--rampup-batch-size", "2", "2", "5"]
+    assert main([*words, "--dry-run"]) == 0
+    assert json.loads(capsys.readouterr().out)["config"]["train"]["steps"] == 5
+    assert main(words) == 0
+    assert [len(trained_on[step]) for step in sorted(trained_on)] == [2, 2, 2, 4, 4]
+    rates = [0.01 * (1 - samples / 20) for samples in (0, 2, 4, 6, 10)]
+    assert [line["learning_rate"] for line in metrics(tmp_path)] == pytest.approx(rates)
+
+
+def test_muon_skipping_and_weights_and_biases_reach_the_run(tmp_path, corpus, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr("wandb.init", init := mock.MagicMock())
+    flags = f"""--save {tmp_path}/run --train-iters 3 --optimizer muon --iterations-to-skip 2
+        --use-wandb --wandb-project p --wandb-exp-name n --wandb-entity e --wandb-save-dir d"""
+    assert pretrain(corpus, flags) == 0
+    given = {"project": "p", "name": "n", "entity": "e", "dir": "d"}
+    assert given.items() <= init.call_args.kwargs.items()
+    assert [line["step"] for line in metrics(tmp_path / "run")] == [1, 3]
+    assert RunFolder(tmp_path / "run").read_record().config.optimizer.name == "muon"
+
+
+def test_a_megatron_checkpoint_brings_its_moments_or_asks_to_leave_them(tmp_path, corpus, capsys):
+    stored = random_stored(model_config(f"{TINY} --padded-vocab-size 30".split()))
+    saved = trainers_save(tmp_path / "in", stored, adam="distributed", consumed_train_samples=8)
+    start = f"--load {tmp_path}/in --train-iters 5 --weight-decay 0 --adam-beta1 0.999 --save"
+    assert pretrain(corpus, f"{start} {tmp_path}/run --clip-grad 1e-12") == 0
+    # With next to no gradient and equal betas, the update is 2 / sqrt(the bias correction).
+    name, step = "layers.1.mlp.up", 0.01 * 2 * (0.999 / (1 - 0.999**4)) ** 0.5
+    expected = stored.read(name) - step * np.sign(stored.read(name))
+    np.testing.assert_allclose(open_run(tmp_path / "run").read(name), expected, atol=1e-4)
+    assert pretrain(corpus, f"{start} {tmp_path}/other --optimizer muon") == 2
+    assert "cannot go on with Muon or LoRA; add --no-load-optim" in capsys.readouterr().err
+    (saved / "mp_rank_00" / "distrib_optim.pt").unlink()
+    assert pretrain(corpus, f"{start} {tmp_path}/other") == 2
+    assert "distrib_optim.pt is missing; to go on" in capsys.readouterr().err
+    assert pretrain(corpus, f"{start} {tmp_path}/other --no-load-optim --ckpt-step 4") == 0

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -27,7 +27,7 @@ from jaxmodel.formats.megatron.stacks import MAMBA_SPECS, Trainer, is_gpt_stack,
 from jaxmodel.formats.megatron.torch_dist import METADATA, DistributedFiles
 from jaxmodel.formats.megatron.vocabulary import resized
 from jaxmodel.formats.megatron.writer import PADDING_ROWS, TRACKER, Layout, write_ranks
-from jaxmodel.formats.namemap import without_tied_head
+from jaxmodel.formats.namemap import Read, without_tied_head
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.formats.tensors import Tensors
 from jaxmodel.support.errors import InputError, notice, require, suggestion
@@ -35,6 +35,8 @@ from jaxmodel.support.files import PathLike, local_path, read_text
 
 _TRAIN_STATE = "train_state.pt"
 _CACHED_TENSORS = 3  # A mixer's sections are read in turn from its projection and its conv.
+
+Files = RankFiles | DistributedFiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,13 @@ def detect(folder: Path) -> bool:
     """Whether this is a trainer's `--save` folder, or one iteration in it."""
     markers = (folder / TRACKER, folder / METADATA)
     return any(mark.is_file() for mark in markers) or any(folder.glob("mp_rank_*"))
+
+
+def iteration_folder(folder: Path, step: int) -> Path:
+    """The iteration that `--ckpt-step` names."""
+    iteration = folder / f"iter_{step:07}"
+    require(iteration.is_dir(), f"{folder} has no {iteration.name}; change or remove --ckpt-step")
+    return iteration
 
 
 def progress(folder: PathLike) -> Progress | None:
@@ -89,6 +98,56 @@ def progress(folder: PathLike) -> Progress | None:
     return Progress(step, samples, planned or None, batch_size)
 
 
+class Checkpoint:
+    """One iteration's files and the model in them, with the way from their tensors to ours."""
+
+    def __init__(
+        self,
+        folder: Path,
+        files: Files,
+        config: ModelConfig,
+        *,
+        paired: bool,
+        placement: Callable[[], Placement],
+    ) -> None:
+        self.files, self.config = files, config
+        self._folder, self._placement = folder, functools.cache(placement)
+        self._arguments = saved_args.as_mapping(files.arguments)
+        self._weights, tp, expert_shards = files.tensors(config, self._placement)
+        mindspeed = names.has_mindspeeds_modules(files.keys)
+        self._names = names.name_map(config, names.Naming(paired, mindspeed, tp, expert_shards))
+
+    def tensors(self, files: Files) -> Tensors:
+        """The merged tensors of `self.files`, or of a part of their optimiser."""
+        if files is self.files:
+            return self._weights
+        return files.tensors(self.config, self._placement)[0]
+
+    def reader(self, tensors: Tensors) -> Read:
+        """Merged tensors under our names. Their values are only rearranged."""
+        for attention in branches_of(self.config, AttentionConfig)[:1]:
+            if attention.latent:
+                tensors = rewrites.joined_up_projections(tensors, attention)
+        tensors = rewrites.without_unused_qkv(tensors)
+        cached = functools.lru_cache(_CACHED_TENSORS)(tensors.read)
+        return self._names.reader(dataclasses.replace(tensors, read=cached))
+
+    def model(self, weights: Tensors | None = None) -> StoredModel:
+        """The model with its own weights, or with these."""
+        config, tensors = self.config, weights or self._weights
+        if config.tied_head and config.mtp and saved_args.has_model_flags(self._arguments):
+            # Beside multi-token prediction's copy of the embedding, upstream never reads this one.
+            tensors = tensors.renamed(lambda key: None if key == HEAD else key)
+        if config.tied_head:  # The last pipeline stage keeps a copy of the embedding.
+            fix = "add --untie-embeddings-and-output-weights to --megatron-flags"
+            tensors = without_tied_head(tensors, EMBEDDING, HEAD, fix)
+        read = self.reader(rewrites.shifted_delta_norms(tensors, config, +1))
+        stored = StoredModel(config, read, read_assets(self._folder))
+        padding, rows = self._arguments.get(PADDING_ROWS, 0), config.vocab_size
+        padded = isinstance(padding, int) and 0 < padding < rows
+        return resized(stored, rows - padding) if padded else stored
+
+
 def read(
     folder: Path,
     *,
@@ -103,6 +162,16 @@ def read(
         trainer: Who trained a Mamba stack, if no `--spec` says so. MindSpeed clamps dt.
         expert_placement: What grouped expert shards hold, if no saved argument says so.
     """
+    return open_checkpoint(folder, megatron_flags, trainer, expert_placement).model()
+
+
+def open_checkpoint(
+    folder: Path,
+    megatron_flags: str | Sequence[str] = (),
+    trainer: Trainer | None = None,
+    expert_placement: Placement | None = None,
+) -> Checkpoint:
+    """See `read`."""
     for name, value, known in (
         ("trainer", trainer, get_args(Trainer)),
         ("expert_placement", expert_placement, get_args(Placement)),
@@ -139,26 +208,8 @@ def read(
 
     mindspeed = names.has_mindspeeds_modules(files.keys)
     config = _with_stored_mtp(config, files.keys, after_norm=flags.mtp_after_norm or not mindspeed)
-
-    def placement() -> Placement:
-        return _placement(folder, expert_placement, given, arguments)
-
-    tensors, tp, expert_shards = files.tensors(config, placement)
-    if config.tied_head and config.mtp and described:
-        # Beside multi-token prediction's copy of the embedding, upstream never reads this one.
-        tensors = tensors.renamed(lambda key: None if key == HEAD else key)
-    if config.tied_head:  # The last pipeline stage keeps a copy of the embedding.
-        fix = "add --untie-embeddings-and-output-weights to --megatron-flags"
-        tensors = without_tied_head(tensors, EMBEDDING, HEAD, fix)
-    tensors = _as_mapped(tensors, config)
-    tensors = dataclasses.replace(tensors, read=functools.lru_cache(_CACHED_TENSORS)(tensors.read))
-    name_map = names.name_map(
-        config, names.Naming(is_gpt_stack(flags), mindspeed, tp, expert_shards)
-    )
-    stored = StoredModel(config, name_map.reader(tensors), read_assets(folder))
-    padding = arguments.get(PADDING_ROWS, 0)
-    padded = isinstance(padding, int) and 0 < padding < rows
-    return resized(stored, rows - padding) if padded else stored
+    placement = functools.partial(_placement, folder, expert_placement, given, arguments)
+    return Checkpoint(folder, files, config, paired=is_gpt_stack(flags), placement=placement)
 
 
 def write(
@@ -250,14 +301,6 @@ def _with_stored_mtp(config: ModelConfig, keys: Sequence[str], *, after_norm: bo
         return config.replace(mtp=config.mtp.replace(after_norm=after_norm))
     notice("the checkpoint holds no weights of multi-token prediction, so it opens without them")
     return config.replace(mtp=None)
-
-
-def _as_mapped(tensors: Tensors, config: ModelConfig) -> Tensors:
-    """The tensors in the one form that the name map describes."""
-    for attention in branches_of(config, AttentionConfig)[:1]:
-        if attention.latent:
-            tensors = rewrites.joined_up_projections(tensors, attention)
-    return rewrites.shifted_delta_norms(rewrites.without_unused_qkv(tensors), config, +1)
 
 
 def _placement(

@@ -66,12 +66,23 @@ def to_flags(config: ModelConfig, trainer: Trainer | None = None) -> tuple[FlagV
 
 
 def as_written(config: ModelConfig) -> ModelConfig:
-    """The config whose weights are written: upstream's latent attention pairs neighbours."""
-    for attention in branches_of(config, AttentionConfig):
-        rope = attention.rope
-        alike = all(other.rope == rope for other in branches_of(config, AttentionConfig))
-        if attention.latent and rope and not rope.interleaved and alike:
-            return config.with_branches(AttentionConfig, rope=rope.replace(interleaved=True))
+    """The config whose weights are written.
+
+    Upstream's latent attention pairs neighbouring channels, and all its norms have one epsilon.
+    """
+    attentions = branches_of(config, AttentionConfig)
+    if len({(attention.rope, attention.latent) for attention in attentions}) != 1:
+        return config
+    rope, latent = attentions[0].rope, attentions[0].latent
+    if latent and rope and not rope.interleaved:
+        config = config.with_branches(AttentionConfig, rope=rope.replace(interleaved=True))
+    if latent and latent.norm and latent.norm.eps != config.norm.eps:
+        notice(
+            f"the projections into the latents are scaled, so that their norms take the epsilon "
+            f"{config.norm.eps:g} in place of {latent.norm.eps:g}; the outputs stay the same"
+        )
+        latent = latent.replace(norm=latent.norm.replace(eps=config.norm.eps))
+        config = config.with_branches(AttentionConfig, latent=latent)
     return config
 
 
@@ -129,6 +140,11 @@ def _lacking(values: FlagValues, trainer: Trainer) -> list[str]:
             )
         if values.get("spec") and isinstance(values.get("moe_layer_freq"), list):
             reasons.append("MindSpeed's specs take no list for --moe-layer-freq")
+        if values.get("mtp_after_norm") and values["mtp_num_layers"] > 1:
+            reasons.append(
+                "MindSpeed's --mtp-after-norm norms the input of the first depth alone, and this "
+                "model norms that of every depth"
+            )
     return [f"{reason}, so it cannot run this as it is" for reason in reasons]
 
 

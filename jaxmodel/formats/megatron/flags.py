@@ -121,14 +121,15 @@ def _value(flag: Flag, values: list[str]) -> Any:
         return True
     if not values or (len(values) > 1 and not value_type.many):
         raise InputError(f"{flag.name} needs {value_type.wording}, and got {len(values)} words")
-    if value_type.many:
-        return tuple(values)
     if values[0] in flag.refused:
         raise InputError(
             f"{flag.name} {values[0]} is refused: it is {flag.refused[values[0]]}, "
             f"which is not supported; use {value_type.wording}"
         )
-    try:
-        return value_type.read(values[0])
-    except ValueError:
-        raise InputError(f"{flag.name} needs {value_type.wording}, not {values[0]!r}") from None
+    parsed = []
+    for word in values:
+        try:
+            parsed.append(value_type.read(word))
+        except ValueError:
+            raise InputError(f"{flag.name} needs {value_type.wording}, not {word!r}") from None
+    return tuple(parsed) if value_type.many else parsed[0]

@@ -71,6 +71,10 @@ def latent_rows(config: ModelConfig, key: str) -> int | None:
 
 
 def name_map(config: ModelConfig, naming: Naming) -> NameMap:
+    return NameMap(config, model_links(config, naming))
+
+
+def model_links(config: ModelConfig, naming: Naming) -> list[Link]:
     links = [
         Link(EMBEDDING, "embedding"),
         Link("embedding.position_embeddings.weight", "positions"),
@@ -81,7 +85,7 @@ def name_map(config: ModelConfig, naming: Naming) -> NameMap:
     links += norm("decoder.final_layernorm", "final_norm")
     for block in range(config.mtp.blocks if config.mtp else 0):
         links += under(f"mtp.{block}.", "mtp.", _mtp_block(block, config.mtp_stack, naming))
-    return NameMap(config, [*links, Link(HEAD, "head"), Link("output_layer.bias", "head_bias")])
+    return [*links, Link(HEAD, "head"), Link("output_layer.bias", "head_bias")]
 
 
 def _mtp_block(block: int, stack: Iterable[LayerConfig], naming: Naming) -> list[Link]:

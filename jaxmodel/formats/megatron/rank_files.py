@@ -1,17 +1,20 @@
 """Reading the `torch` format: one pickle for each tensor, pipeline and expert rank."""
 
+import copy
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.formats import pickles
 from jaxmodel.formats.megatron import experts, names
+from jaxmodel.formats.megatron.adam_state import MASTER, Part, is_trained
 from jaxmodel.formats.megatron.experts import ExpertLayout, Placement
 from jaxmodel.formats.megatron.keys import (
     EMBEDDING,
@@ -24,6 +27,7 @@ from jaxmodel.formats.megatron.keys import (
     sharded_axis,
 )
 from jaxmodel.formats.megatron.model import branches_of
+from jaxmodel.formats.megatron.rank_optimizer import RankState, rank_state
 from jaxmodel.formats.tensors import Shape, Tensors
 from jaxmodel.support.errors import InputError, notice, require
 
@@ -117,10 +121,43 @@ class RankFiles:
         self.tp, self.pp, self.ep = (1 + max(axis) for axis in zip(*ranks, strict=True))
         self.source = f"{folder} (tp={self.tp}, pp={self.pp}, ep={self.ep})"
         self.arguments = first.saved.get("args")
+        self.optimizer = first.saved.get("optimizer")
         self._ranks = ranks
         self._states = self._join_stages()
         self._compare_embeddings()
         self.keys = list(dict.fromkeys(itertools.chain(*self._states.values())))
+
+    def of_optimizer(self, part: Part) -> Self:
+        """The same files, with this part of the optimiser's state in place of each weight."""
+
+        def value(at: tuple[int, ...], chunk: int, key: str, weight: np.ndarray) -> np.ndarray:
+            # One expert rank saves the state of the dense weights that they all hold.
+            holders = [at] if experts.is_expert(key) else [(*at[:2], ep) for ep in range(self.ep)]
+            for holder in holders:
+                if state := self._optimizer_states.get(holder, {}).get((chunk, key)):
+                    return state.get(part, weight) if part == MASTER else state[part]
+            require(not is_trained(key), f"{self._ranks[at].path.parent} has no moments of {key}")
+            return weight
+
+        def chunks(at: tuple[int, ...]) -> list[State]:
+            return [
+                {key: value(at, number, key, weight) for key, weight in chunk.items()}
+                for number, chunk in enumerate(self._ranks[at].chunks)
+            ]
+
+        other = copy.copy(self)
+        other._ranks = {
+            at: dataclasses.replace(r, chunks=chunks(at)) for at, r in self._ranks.items()
+        }
+        other._states = other._join_stages()
+        return other
+
+    @functools.cached_property
+    def _optimizer_states(self) -> dict[tuple[int, ...], RankState]:
+        return {
+            at: rank_state(rank.path, rank.saved.get("optimizer"), rank.chunks)
+            for at, rank in self._ranks.items()
+        }
 
     def _join_stages(self) -> dict[tuple[int, int], State]:
         """Each (tensor, expert) rank's weights from all stages, with global layer numbers."""
@@ -149,7 +186,7 @@ class RankFiles:
         tp, _, ep = min(self._ranks)
         chunks = (chunk for pp in range(self.pp) for chunk in self._ranks[tp, pp, ep].chunks)
         copies = [chunk[EMBEDDING] for chunk in chunks if EMBEDDING in chunk]
-        if not all(np.array_equal(copies[0], copy) for copy in copies[1:]):
+        if not all(np.array_equal(copies[0], other) for other in copies[1:]):
             notice(f"{self.source}: the stages' copies of {EMBEDDING} differ; the first is used")
 
     def _missing_rank(self, tp: int, pp: int, ep: int) -> str:

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 
 from jaxmodel.config import (
     AttentionConfig,
-    DataConfig,
     ModelConfig,
     MoEConfig,
-    OptimizerConfig,
     RunConfig,
     TrainConfig,
 )
 from jaxmodel.config.training import Remat
+from jaxmodel.formats.megatron.batch_sizes import read_batch_sizes
+from jaxmodel.formats.megatron.data import read_data
 from jaxmodel.formats.megatron.flags import Flags, errors_as_flags
+from jaxmodel.formats.megatron.lora import read_lora
 from jaxmodel.formats.megatron.model import branches_of, read_model
+from jaxmodel.formats.megatron.optimizer import read_optimizer
 from jaxmodel.formats.megatron.parallelism import read_mesh
 from jaxmodel.formats.megatron.stacks import is_mindspeed
-from jaxmodel.formats.megatron.vocabulary import end_of_document, tokenizer_source
 from jaxmodel.support.errors import notice, require
-from jaxmodel.support.files import local_path
 
 
 def run_config(flags: Sequence[str], *, devices: int | None = None) -> RunConfig:
@@ -63,9 +63,10 @@ def read_run(flags: Flags, *, devices: int | None = None, launch: bool = False) 
     config = RunConfig(
         model=model,
         train=train,
-        optimizer=_optimizer(flags, train),
-        data=_data(flags, model, train.seq_len, launch),
+        optimizer=read_optimizer(flags, train),
+        data=read_data(flags, model, train, launch=launch),
         mesh=mesh,
+        lora=read_lora(flags, model),
     )
     _mark_without_effect(flags, config)
     return config
@@ -119,19 +120,18 @@ def _train(flags: Flags, model: ModelConfig, replicas: int) -> TrainConfig:
         seq_len <= (model.max_length or seq_len),
         f"--seq-length ({seq_len}) must be at most --max-position-embeddings ({model.max_length})",
     )
-    micro = flags.micro_batch_size or 1
-    batch = flags.global_batch_size or micro * replicas
-    micro_batches, remainder = divmod(batch, micro * replicas)
-    require(
-        not remainder,
-        f"--global-batch-size ({batch}) must be a multiple of --micro-batch-size ({micro}) "
-        f"times the data-parallel size ({replicas}); change them, or use fewer devices",
-    )
+    batch, ramp = read_batch_sizes(flags, replicas, seq_len)
+    micro_batches = batch // ((flags.micro_batch_size or 1) * replicas)
     require(not (flags.fp16 and flags.bf16), "give --bf16 or --fp16, not both")
     if flags.fp16:
         notice("--fp16 trains in bfloat16, which needs no loss scale")
     if flags.fp8_format:
         notice("--fp8-format trains in bfloat16: there are no 8-bit matmuls")
+    if flags.iterations_to_skip:
+        notice(
+            "--iterations-to-skip takes steps as the log numbers them, as newer releases do; "
+            "0.12.1 counts them from 0, so add 1 to the numbers of its scripts"
+        )
     samples = flags.train_samples
     require(
         samples is None or samples >= batch,
@@ -149,103 +149,15 @@ def _train(flags: Flags, model: ModelConfig, replicas: int) -> TrainConfig:
         return TrainConfig(
             steps=steps,
             batch_size=batch,
+            batch_ramp=ramp,
             seq_len=seq_len,
             accumulation=micro_batches // concurrent,
             seed=flags.seed,
             dtype="bfloat16" if flags.bf16 or flags.fp16 or flags.fp8_format else "float32",
             remat=recompute or "none",
+            skip_steps=flags.iterations_to_skip or (),
             save_every=(flags.given("save") and flags.save_interval) or steps,
             keep=None,
             eval_every=min(flags.eval_interval, 2**31 - 1) or steps,
             eval_steps=flags.eval_iters if flags.eval_interval else 0,
         )
-
-
-def _optimizer(flags: Flags, train: TrainConfig) -> OptimizerConfig:
-    in_steps = [key for key in ("train", "lr_decay", "lr_warmup") if getattr(flags, f"{key}_iters")]
-    in_samples = [
-        key for key in ("train", "lr_decay", "lr_warmup") if getattr(flags, f"{key}_samples")
-    ]
-    mixed = flags.given(*(f"{k}_iters" for k in in_steps), *(f"{k}_samples" for k in in_samples))
-    require(
-        not (in_steps and in_samples),
-        f"{', '.join(mixed)} mix iterations and samples; use one of the two",
-    )
-    unit, per_step = ("samples", train.batch_size) if in_samples else ("iters", 1)
-    length = getattr(flags, f"lr_decay_{unit}") or getattr(flags, f"train_{unit}")
-    decay = length / per_step if length else train.steps
-    warmup = getattr(flags, f"lr_warmup_{unit}") / per_step
-    if flags.lr_warmup_fraction is not None:
-        require(not warmup, f"give --lr-warmup-fraction or --lr-warmup-{unit}, not both")
-        warmup = flags.lr_warmup_fraction * decay
-    require(
-        warmup < decay,
-        f"the warm-up ({warmup:g} steps) must end before the decay ({decay:g} steps); lower "
-        f"--lr-warmup-{unit} or --lr-warmup-fraction, or raise --lr-decay-{unit}",
-    )
-    lr = OptimizerConfig.lr if flags.lr is None else flags.lr
-    require(
-        flags.lr_warmup_init <= lr,
-        f"--lr-warmup-init ({flags.lr_warmup_init}) must be at most --lr ({lr})",
-    )
-    flags.optimizer  # noqa: B018 - marks it as read; the parser accepts only Adam
-    with errors_as_flags(min_lr="--min-lr", lr="--lr"):
-        return OptimizerConfig(
-            lr=lr,
-            min_lr=flags.min_lr,
-            warmup_steps=warmup,
-            warmup_init_lr=flags.lr_warmup_init,
-            decay=flags.lr_decay_style.replace("inverse-square-root", "inverse_sqrt"),
-            decay_steps=decay,
-            beta1=flags.adam_beta1,
-            beta2=flags.adam_beta2,
-            eps=flags.adam_eps,
-            weight_decay=flags.weight_decay,
-            clip_norm=flags.clip_grad,
-        )
-
-
-def _data(flags: Flags, model: ModelConfig, seq_len: int, launch: bool) -> DataConfig:
-    separate = flags.given("train_data_path", "valid_data_path")
-    require(
-        not (separate and flags.data_path),
-        f"give --data-path or {' and '.join(separate)}, not both",
-    )
-    packed, masked = flags.reset_attention_mask, flags.eod_mask_loss
-    fixed = flags.fix_sub_seq_length
-    if not (packed and 0 < fixed <= seq_len):
-        fixed = None
-        flags.without_effect("fix_sub_seq_length")
-    positions = (packed or model.learned_positions) and flags.reset_position_ids
-    eod_id = None
-    if packed or positions or masked:
-        if not flags.given("eod_id"):
-            # Only a launch opens these files, but a dry run must not report them as unused.
-            _ = flags.tokenizer_model, flags.vocab_file
-        eod_id = end_of_document(flags) if launch else flags.eod_id
-    require(
-        eod_id is None or eod_id < model.vocab_size,
-        f"the end of document ({eod_id}) is outside the {model.vocab_size} tokens; "
-        "check --eod-id and --vocab-size",
-    )
-    return DataConfig(
-        paths=flags.data_path or flags.train_data_path or (),
-        split=(1, 0, 0) if separate else flags.split,
-        valid_paths=flags.valid_data_path or (),
-        tokenizer=_tokenizer(flags, launch),
-        eod_id=eod_id,
-        reset_attention=packed,
-        reset_positions=positions,
-        segment_length=fixed,
-        mask_eod_loss=masked,
-    )
-
-
-def _tokenizer(flags: Flags, launch: bool) -> str | None:
-    """Token files need no tokenizer, so given a vocabulary size, a missing one is no error."""
-    source = tokenizer_source(flags)
-    optional = flags.given("vocab_size", "padded_vocab_size") and not flags.handler_name
-    if launch and optional and source not in (None, "bytes") and not local_path(source).is_dir():
-        notice(f"{source!r} is not a folder here, so checkpoints will not carry that tokenizer")
-        return None
-    return source

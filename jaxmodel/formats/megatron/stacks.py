@@ -40,7 +40,8 @@ _REFUSED_SYMBOLS = {
 _MINDSPEED_FLAGS = """first_k_dense_replace n_shared_experts norm_topk_prob seq_aux
     moe_permutation_async_comm moe_tp_extend_ep rope_scaling_type full_attention_interval
     mtp_after_norm mtp_mem_efficient_logits use_fused_rmsnorm use_fused_swiglu
-    use_fused_rotary_pos_emb tokenizer_name_or_path handler_name ai_framework"""
+    use_fused_rotary_pos_emb tokenizer_name_or_path handler_name ai_framework stage
+    is_instruction_dataset lora_target_modules"""
 
 
 def mindspeed_spec(module: str) -> tuple[str, str]:

@@ -5,6 +5,7 @@ once, so it is not used.
 """
 
 import collections
+import copy
 import dataclasses
 import functools
 import itertools
@@ -13,7 +14,7 @@ import pickle
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from jaxmodel.config import ModelConfig
 from jaxmodel.config.fields import MAX_LAYERS
 from jaxmodel.formats import pickles
 from jaxmodel.formats.megatron import saved_args
+from jaxmodel.formats.megatron.adam_state import MASTER, Part, is_trained, rounds_to
 from jaxmodel.formats.megatron.experts import Placement
 from jaxmodel.formats.megatron.keys import (
     EMBEDDING,
@@ -34,6 +36,7 @@ from jaxmodel.support.errors import InputError, require
 METADATA = ".metadata"
 _COMMON_STATE = "common_state/shard_0_1"
 _OPTIMIZER = re.compile(r"(chained_[0-9]+\.)?optimizer\.")
+_STATE = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.state\.(?:fp32_)?(\w+)\.(.+)")
 # Mamba2's sections are z, x, B, C and dt, and the delta rule's are z and the others.
 _SECTIONS = ("query", "key", "value", "z", "x", "B", "C", "dt", "beta", "alpha")
 _CACHED_CHUNKS = 8  # One chunk may hold many experts, which are read in turn.
@@ -90,6 +93,8 @@ class _Unpickler(pickle.Unpickler):
     """Builds plain data, and a stand-in for every class or function. It imports nothing."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("numpy.") and name == "scalar":  # Some offsets are NumPy's integers.
+            return lambda _, data: int.from_bytes(data, "little", signed=True)
         plain = {"torch.Size": tuple, "collections.OrderedDict": dict}
         return plain.get(f"{module}.{name}", pickles.Inert)
 
@@ -101,9 +106,12 @@ class DistributedFiles:
         self.source = str(folder)
         self._folder = folder
         self._stored, common = _read_metadata(folder / METADATA)
-        for key, (shape, chunks) in self._stored.items():
-            self._check(key, shape, chunks)
-        self.arguments = _load_common(folder, common).get("args")
+        self._weights = list(self._stored)
+        for key in self._weights:
+            self._check(key)
+        saved = _load_common(folder, common)
+        self.arguments, self.optimizer = saved.get("args"), saved.get("optimizer")
+        self._read_slice: Callable[[_Slice], np.ndarray] = self._read
         self.tp = saved_args.as_mapping(self.arguments).get("tensor_model_parallel_size")
         self._slices = self._slices_by_key()
         self.keys = list(self._slices)
@@ -121,12 +129,73 @@ class DistributedFiles:
         shapes = {key: self._shape(key) for key in self._slices}
 
         def read(key: str) -> np.ndarray:
-            arrays = [self._read(part) for part in self._slices[key]]
+            arrays = [self._read_slice(part) for part in self._slices[key]]
             return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
         return Tensors(self.source, shapes, read), 1, 1
 
-    def _check(self, key: str, shape: Shape, chunks: list[_Chunk]) -> None:
+    def of_optimizer(self, part: Part) -> Self:
+        """The same files, with this part of the optimiser's state in place of each weight."""
+        if len(self._stored) == len(self._weights):
+            self._stored |= _read_metadata(self._folder / METADATA, optimizer=True)[0]
+        states = self._states(part)
+        for key in filter(is_trained, self._weights):
+            if key in states:
+                self._check(states[key])
+            elif part != MASTER:
+                raise InputError(
+                    f"{self.source} has no moments under the name {key}; newer releases name them "
+                    "only if saved with --dist-ckpt-optim-fully-reshardable"
+                )
+        masters = self._states(MASTER)
+        transposed = functools.cache(lambda key: self._is_transposed(key, masters.get(key)))
+
+        def read(weight: _Slice) -> np.ndarray:
+            if weight.key not in states:
+                return self._read(weight)
+            return self._read_state(states[weight.key], weight, transposed(weight.key))
+
+        other = copy.copy(self)
+        other._read_slice = read
+        return other
+
+    def _states(self, part: Part) -> dict[str, str]:
+        """The stored key of this part, by that of each weight that has it."""
+        matches = filter(None, map(_STATE.fullmatch, self._stored))
+        return {match[2]: match[0] for match in matches if match[1] == part}
+
+    def _read_state(self, key: str, weight: _Slice, transposed: bool) -> np.ndarray:
+        """The distributed optimiser stores a grid of shards, each of them flattened."""
+        shape = self._stored[weight.key][0][len(weight.index) :]
+        array = self._read(_Slice(key, weight.index))
+        require(array.dtype.kind != "i", f"{self.source} holds {key} as {array.dtype}")
+        if array.shape == shape:
+            return array
+        grid, whole = array.shape[:-1], shape[::-1] if transposed else shape
+        require(
+            len(grid) == len(shape) and array.size == math.prod(shape),
+            f"{self.source}: {key} has the shape {array.shape}, and its weight {shape}",
+        )
+        shard = [size // count for size, count in zip(whole, grid, strict=True)]
+        require(math.prod(shard) == array.shape[-1], f"{self.source}: {key} has uneven shards")
+        axes = [at for axis in range(len(grid)) for at in (axis, axis + len(grid))]
+        array = array.reshape(*grid, *shard).transpose(axes).reshape(whole)
+        return array.T if transposed else array
+
+    def _is_transposed(self, key: str, master: str | None) -> bool:
+        """It flattens grouped experts as (inputs, outputs). Only the values always show that."""
+        shape = self._stored[key][0]
+        is_matrix = ".experts." in key and key.endswith(".weight")
+        if not (is_matrix and master) or self._stored[master][0] == shape:
+            return False
+        first = _Slice(key, (0,) * (len(shape) - 2))
+        rows, columns = self._stored[master][0][-3:-1]
+        if shape[-2] % rows or shape[-1] % columns:
+            return True
+        return not rounds_to(self._read_state(master, first, False), self._read(first))
+
+    def _check(self, key: str) -> None:
+        shape, chunks = self._stored[key]
         inside = all(len(c.offset) == len(c.shape) == len(shape) for c in chunks) and all(
             0 <= start <= start + size <= end
             for chunk in chunks
@@ -141,7 +210,8 @@ class DistributedFiles:
 
     def _slices_by_key(self) -> dict[str, list[_Slice]]:
         sections: dict[str, dict[int, _Slice]] = {}
-        for stored, (shape, _) in self._stored.items():
+        for stored in self._weights:
+            shape = self._stored[stored][0]
             key, order = canonical_key(stored) or "", 0
             base, _, section = key.rpartition(".")
             if section in _SECTIONS and base.endswith((".weight", ".bias")):
@@ -226,8 +296,10 @@ def _load_common(folder: Path, location: _ByteRange | None) -> dict[str, Any]:
     return common if isinstance(common, dict) else {}
 
 
-def _read_metadata(path: Path) -> tuple[dict[str, tuple[Shape, list[_Chunk]]], _ByteRange | None]:
-    """The shape and the chunks of each weight, and the location of the common state."""
+def _read_metadata(
+    path: Path, *, optimizer: bool = False
+) -> tuple[dict[str, tuple[Shape, list[_Chunk]]], _ByteRange | None]:
+    """The shape and chunks of each weight, or optimiser tensor, and where the common state is."""
     try:
         with path.open("rb") as file:
             metadata = _Unpickler(file).load().state
@@ -246,16 +318,17 @@ def _read_metadata(path: Path) -> tuple[dict[str, tuple[Shape, list[_Chunk]]], _
             offset, shape = (tuple(map(int, block[field])) for field in ("offsets", "sizes"))
             return _Chunk(offset, shape, location(key, block["offsets"]))
 
-        weights = {
+        tensors = {
             key: (
                 tuple(map(int, entry.state["size"])),
                 [chunk(key, block.state) for block in entry.state["chunks"]],
             )
             for key, entry in metadata["state_dict_metadata"].items()
-            if "chunks" in (entry.state or ()) and canonical_key(key) and not _OPTIMIZER.match(key)
+            if "chunks" in (entry.state or ()) and canonical_key(key)
+            if bool(_OPTIMIZER.match(key)) == optimizer
         }
         has_common = (_COMMON_STATE, None) in locations
-        return weights, location(_COMMON_STATE, None) if has_common else None
+        return tensors, location(_COMMON_STATE, None) if has_common else None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except Exception:  # damaged input makes pickle raise nearly every built-in error

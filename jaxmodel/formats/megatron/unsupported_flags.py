@@ -37,11 +37,12 @@ NO_EFFECT = (
         --moe-pad-expert-input-to-capacity --moe-router-fusion --ddp-average-in-collective
         --mla-fa-without-pad --mla-mm-split --mla-fa-divide-qk --mla-up-proj-tp-overlap
         --enable-mla-absorb --mla-down-proj-fusion --use-triton-gdn --gdn-gated-output-norm-fusion
-        --gdn-pre-gated-delta-rule-fusion --skip-bias-add --jit-compile""",
+        --gdn-pre-gated-delta-rule-fusion --skip-bias-add --jit-compile --lora-fusion
+        --npu-deterministic""",
         """--transformer-impl --attention-backend --shape-order --loss-compute-mode
         --cross-entropy-fusion-impl --gdn-kernel-backend""",
         """--sparse-mode --loss-chunk-size --output-layer-slice-num --ddp-bucket-size
-        --padded-base-length""",
+        --padded-base-length --coc-parallel-num""",
     ),
     *_no_effect(
         "`--recompute-granularity` covers every layer, and nothing is swapped to the host",
@@ -54,7 +55,7 @@ NO_EFFECT = (
         """--recompute-num-layers --recompute-activation-function-num-layers --manual-gc-interval
         --swap-optimizer-times --empty-unused-memory-level --recompute-norm-num-layers
         --moe-zero-memory-num-layers""",
-        lists="--recompute-modules",
+        lists="--recompute-modules --lora-register-forward-hook",
     ),
     *_no_effect(
         "`--fp8-format` trains in bfloat16",
@@ -70,7 +71,7 @@ NO_EFFECT = (
         --moe-revert-type-after-topk --rmsnorm-weight-in-fp32 --o2-gradient --o2-optimizer
         --accumulate-allreduce-grads-in-fp32 --apply-query-key-layer-scaling
         --grad-reduce-in-bf16 --input-layernorm-in-fp32 --disable-bf16-reduced-precision-matmul""",
-        "--moe-router-dtype",
+        "--moe-router-dtype --muon-fp32-matmul-prec",
         "--initial-loss-scale --loss-scale --min-loss-scale --loss-scale-window --hysteresis",
     ),
     *_no_effect(
@@ -89,6 +90,7 @@ NO_EFFECT = (
         "allgather",
     ),
     Flag("--attention-mask-type", _PLACEMENT, choice("causal", "general")),
+    Flag("--cp-attention-mask-type", _PLACEMENT, choice("causal", "general")),
     Flag("--ai-framework", "JAX runs the model", choice("pytorch", "mindspore")),
     *_no_effect(
         _PIPELINE,
@@ -104,6 +106,16 @@ NO_EFFECT = (
         "--merge-file --tokenizer-padding-side",
         "--num-workers --workers --num-dataset-builder-threads",
     ),
+    *_no_effect(
+        "every row is padded to `--seq-length`, and padding is hidden from the loss and routers",
+        "--no-pad-to-seq-lengths",
+        numbers="--pad-to-multiple-of",
+    ),
+    *_no_effect(
+        "data and weights are read as they are, with no converted copy",
+        words="--output-prefix --mg-save-dir --fc-type",
+    ),
+    *_no_effect("a checkpoint holds only the weights that train", "--lora-ckpt-filter"),
     Flag("--test-data-path", "the test split is never evaluated", WORDS),
     *_no_effect(
         "checkpoints are asynchronous Orbax ones, and always hold the random state",
@@ -120,8 +132,7 @@ NO_EFFECT = (
         """--log-throughput --log-params-norm --log-num-zeros-in-grad --log-timers-to-tensorboard
         --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard --moe-per-layer-logging
         --log-progress --log-world-size-to-tensorboard""",
-        "--wandb-project --wandb-exp-name --wandb-save-dir",
-        "--tensorboard-log-interval --tensorboard-queue-size --timing-log-level",
+        numbers="--tensorboard-log-interval --tensorboard-queue-size --timing-log-level",
     ),
     *_no_effect(
         "upstream's profilers are PyTorch's, NVIDIA's and Ascend's",
@@ -134,7 +145,6 @@ NO_EFFECT = (
     *_no_effect("only the layers of `gemma2_spec` and `grok_spec` read it", "--post-norm"),
     *_no_effect("gated attention never has the matrix it removes", "--no-enable-linear-qkv"),
     *_no_effect("it goes only with positions that add no embedding", "--no-position-embedding"),
-    *_no_effect("the loss is always a mean over the step's tokens", "--calculate-per-token-loss"),
     *_no_effect("a benchmark mode; real routing is used", "--fix-router"),
 )
 
@@ -174,11 +184,27 @@ _REFUSED = {
     "no load is counted across layers; use aux_loss": "--use-global-aux-loss",
     "post-norm residuals are not supported": "--apply-residual-connection-post-layernorm",
     "the legacy model classes are not supported": "--use-legacy-models --openai-gelu",
-    "the batch size and the weight decay are constant, and there is one learning rate": """
-        --rampup-batch-size --step-batch-size-schedule --start-weight-decay --end-weight-decay
-        --weight-decay-incr-style --decoupled-*""",
-    "instruction data and LoRA are not supported here; see jaxmodel train --init": """
-        --is-instruction-dataset --stage --prompt-type --lora-*""",
+    "the weight decay is constant and spares norms, and there is one learning rate": """
+        --start-weight-decay --end-weight-decay --weight-decay-incr-style --decoupled-*
+        --apply-wd-to-qk-layernorm""",
+    "a batch size is never rounded; choose sizes that the replicas divide": (
+        "--decrease-batch-size-if-needed"
+    ),
+    "Muon always takes q, k and v apart": "--muon-no-split-qkv",
+    "DPO is not supported": "--is-pairwise-dataset --dpo-* --pref-ftx --ref-model",
+    "QLoRA and training with quantised weights are not supported; LoRA keeps a bfloat16 base": (
+        "--qlora* --qat-*"
+    ),
+    "LU-LoRA is not supported; without these flags, the script trains LoRA": "--lu-lora-*",
+    "MindSpeed's adapters are not read; merge them with its converter and --load the result, or "
+    "to go on with a run of jaxmodel, repeat its command": "--lora-load",
+    "a sample is at most --seq-length long, and holds only ids, labels and an attention mask": (
+        "--no-cut-token --dataset-additional-keys"
+    ),
+    "each epoch is shuffled apart": "--full-shuffle-instruction-dataset",
+    "columns are known by their usual names; rename them, or give MindSpeed's preprocessed files": (
+        "--map-keys"
+    ),
     "name the weights with --load, and the model with its flags": (
         "--pretrained-checkpoint --use-checkpoint-args"
     ),

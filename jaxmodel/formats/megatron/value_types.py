@@ -11,7 +11,10 @@ from jaxmodel.config.fields import MAX_LAYERS, MAX_SIZE
 
 @dataclasses.dataclass(frozen=True)
 class ValueType:
-    """`read` parses one argument or raises `ValueError`. `wording` describes the valid values."""
+    """`read` parses one argument or raises `ValueError`. `wording` describes the valid values.
+
+    With `many`, a flag takes one or more arguments, and its value is a tuple.
+    """
 
     wording: str
     read: Callable[[str], Any]
@@ -74,6 +77,20 @@ def _window(word: str) -> tuple[int, int]:
     return before, after
 
 
+def _batch_steps(word: str) -> tuple[tuple[int, int], ...]:
+    """Pairs such as 2.4B:320, of tokens and of the batch size from then on."""
+
+    def amount(text: str) -> int:
+        unit = 1000 ** ("KMBT".find(text[-1:].upper() or "?") + 1)
+        return int(AMOUNT.read(text[:-1] if unit > 1 else text) * unit)
+
+    pairs = [entry.split(":") for entry in word.replace(",", " ").split()]
+    steps = tuple((amount(tokens), SIZE.read(str(amount(size)))) for tokens, size in pairs)
+    if not steps:
+        raise ValueError(word)
+    return steps
+
+
 TEXT = ValueType("a word", str)
 WORDS = ValueType("one or more words", str, many=True)
 SIZE = _within(int, 1, MAX_SIZE, f"a whole number from 1 to {MAX_SIZE}")
@@ -86,6 +103,9 @@ POSITIVE = _within(float, 1e-300, 1e30, "a number above 0")
 SHARE = _within(float, 0, 1, "a number from 0 to 1")
 RATE = _within(float, 0, 1 - 2**-53, "a number from 0 to below 1")
 COUNTS = _listed(COUNT, "whole numbers joined by commas")
+STEPS = ValueType("one or more steps, counted from 1", LENGTH.read, many=True)
+RAMP = ValueType("the first batch size, its increment and the samples", COUNT.read, many=True)
+BATCH_STEPS = ValueType("pairs of tokens and batch size, as in 0:16 2.4B:320", _batch_steps, True)
 FACTORS = _listed(POSITIVE, "numbers above 0 joined by commas")
 SPLIT = ValueType("up to three shares such as 969,30,1, the first above 0", _split)
 WINDOW = ValueType("the tokens before a query and 0 after it, such as 127,0", _window)

@@ -65,9 +65,11 @@ def resized(stored: StoredModel, size: int) -> StoredModel:
     return dataclasses.replace(stored, config=stored.config.replace(vocab_size=size), read=read)
 
 
-def end_of_document(flags: Flags) -> int:
-    token = flags.eod_id if flags.given("eod_id") else _vocabulary(flags, "--eod-id").eod_id
-    require(token is not None, "the tokenizer has no end-of-document token; give --eod-id")
+def end_of_document(flags: Flags, text: str | None = None) -> int:
+    """`text` is the token that a prompt type puts in place of a Hugging Face tokenizer's own."""
+    token = flags.eod_id if flags.given("eod_id") else _vocabulary(flags, "--eod-id", text).eod_id
+    missing = f"the tokenizer has no end-of-document token{f' {text}' if text else ''}"
+    require(token is not None, f"{missing}; give --eod-id")
     return token or 0
 
 
@@ -76,7 +78,7 @@ def tokenizer_source(flags: Flags) -> str | None:
     return getattr(flags, _HUGGING_FACE.get(flags.tokenizer_type, "tokenizer_name_or_path"))
 
 
-def _vocabulary(flags: Flags, alternative: str) -> Vocabulary:
+def _vocabulary(flags: Flags, alternative: str, eod: str | None = None) -> Vocabulary:
     kind = flags.tokenizer_type
     try:
         if kind in _SENTENCEPIECE:
@@ -88,7 +90,8 @@ def _vocabulary(flags: Flags, alternative: str) -> Vocabulary:
             from jaxmodel.formats.tokenizer import Tokenizer, load_assets
 
             tokenizer = Tokenizer(load_assets(source))
-            return Vocabulary(tokenizer.vocab_size, tokenizer.eos_id)
+            eod_id = tokenizer.backend.token_to_id(eod) if eod else tokenizer.eos_id
+            return Vocabulary(tokenizer.vocab_size, eod_id)
     except InputError as error:
         raise InputError(f"the tokenizer: {error}, or give {alternative}") from None
     raise InputError(

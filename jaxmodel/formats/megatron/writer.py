@@ -100,9 +100,9 @@ def write_ranks(stored: StoredModel, folder: Path, layout: Layout) -> None:
     pickles.import_torch()
     padding = -stored.config.vocab_size % layout.tp
     stored = resized(stored, stored.config.vocab_size + padding)
-    values, trainer = to_flags(stored.config, layout.trainer)
     if (target := as_written(stored.config)) != stored.config:
         stored = adapted(stored, target)
+    values, trainer = to_flags(stored.config, layout.trainer)
     _check(stored.config, layout, values["num_layers"])
     _check_mixers(stored.config, layout, trainer)
     _check_norm_groups(values, layout.tp, trainer)

@@ -124,17 +124,18 @@ def build(job):
     # Set late: the config ties it to sequence parallelism, which only training needs, and which
     # upstream's plain norm lacks.
     config.expert_model_parallel_size = job["config"].get("expert_model_parallel_size", 1)
-    ends = {
+    options = job["model"] | {
         "pre_process": mpu.is_pipeline_first_stage(),
         "post_process": mpu.is_pipeline_last_stage(),
+        "parallel_output": "optimizer" in job,  # Upstream's loss takes each rank's own logits.
     }
     if "hybrid_override_pattern" in job["model"]:
-        return MambaModel(config, hybrid_spec(), **job["model"], **ends, parallel_output=False)
+        return MambaModel(config, hybrid_spec(), **options)
     spec = get_gpt_decoder_block_spec(config, False, normalization=config.normalization)
     for layer in spec.layer_specs if latent else ():
         layer.submodules.self_attention.submodules.core_attention = Attention
     mtp = get_gpt_mtp_block_spec(config, spec, False)
-    return GPTModel(config, spec, **job["model"], **ends, parallel_output=False, mtp_block_spec=mtp)
+    return GPTModel(config, spec, **options, mtp_block_spec=mtp)
 
 
 def forward(chunks, tokens, hidden_size):
@@ -160,7 +161,7 @@ def forward(chunks, tokens, hidden_size):
         dist.send(out.contiguous(), mpu.get_pipeline_model_parallel_next_rank())
 
 
-def save_distributed(chunks, folder, arguments):
+def save_distributed(state, folder):
     """Upstream's sharded state dict and planner, through PyTorch's synchronous writer."""
     from megatron.core import dist_checkpointing
     from megatron.core.dist_checkpointing.strategies import torch as strategy
@@ -174,11 +175,11 @@ def save_distributed(chunks, folder, arguments):
             checkpoint.save(state, checkpoint_id=path, planner=planner)
 
     folder.mkdir(parents=True, exist_ok=True)
-    state = {f"model{i}": sharded for i, sharded in enumerate(chunks)} | {"args": arguments}
     dist_checkpointing.save(state, str(folder), Synchronous("torch_dist", 1))
 
 
-def run_rank(folder, job, rank):
+def join(folder, job, rank):
+    """Set up the process groups. Returns the name of this rank's folder, and its file in `ours`."""
     from megatron.core import mpu
 
     sizes = {key: value for key, value in job["config"].items() if key.endswith("parallel_size")}
@@ -190,16 +191,23 @@ def run_rank(folder, job, rank):
         name += f"_{mpu.get_pipeline_model_parallel_rank():03}"
     if sizes.get("expert_model_parallel_size", 1) > 1:
         name += f"_{mpu.get_expert_model_parallel_rank():03}"
-    saved = torch.load(folder / "ours/release" / name / "model_optim_rng.pt", weights_only=False)
-    virtual = sizes.get("virtual_pipeline_model_parallel_size")
-    chunks, sharded = {}, []
+    path = folder / "ours/release" / name / "model_optim_rng.pt"
+    return name, torch.load(path, weights_only=False)
+
+
+def run_rank(folder, job, rank):
+    from megatron.core import mpu
+
+    name, saved = join(folder, job, rank)
+    virtual = job["config"].get("virtual_pipeline_model_parallel_size")
+    chunks, sharded = {}, {"args": saved["args"]}
     for stage in range(virtual or 1):
         if virtual:
             mpu.set_virtual_pipeline_model_parallel_rank(stage)
         key = f"model{stage}" if virtual else "model"
         chunks[key] = build(job).eval()
         chunks[key].load_state_dict(saved[key], strict=True)
-        sharded.append(chunks[key].sharded_state_dict())
+        sharded[key] = chunks[key].sharded_state_dict()
     with torch.no_grad():
         tokens = torch.from_numpy(np.load(folder / "tokens.npy"))
         logits = forward(chunks.values(), tokens, job["config"]["hidden_size"])
@@ -208,23 +216,23 @@ def run_rank(folder, job, rank):
     states = {key: model.state_dict_for_save_checkpoint() for key, model in chunks.items()}
     (folder / "torch" / name).mkdir(parents=True)
     torch.save(states, folder / "torch" / name / "model_optim_rng.pt")
-    save_distributed(sharded, folder / "torch_dist", saved["args"])
+    save_distributed(sharded, folder / "torch_dist")
 
 
-def main():
-    without_cuda()
+def for_each_job(folders, run):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     import megatron.core.models.gpt.gpt_layer_specs
     import megatron.core.models.mamba  # noqa: F401 - once, before the ranks fork
 
-    for folder in map(Path, sys.argv[1:]):
+    for folder in folders:
         job = json.loads((folder / "job.json").read_text())
         torch.multiprocessing.start_processes(
-            lambda rank, folder=folder, job=job: run_rank(folder, job, rank),
+            lambda rank, folder=folder, job=job: run(folder, job, rank),
             nprocs=job["ranks"],
             start_method="fork",
         )
 
 
 if __name__ == "__main__":
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    main()
+    without_cuda()
+    for_each_job(map(Path, sys.argv[1:]), run_rank)

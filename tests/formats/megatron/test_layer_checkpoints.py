@@ -15,7 +15,7 @@ from jaxmodel.formats import open_model, write_model
 from jaxmodel.formats.folders import cast
 from jaxmodel.formats.megatron import model_config
 from jaxmodel.support.errors import InputError, Notice
-from tests.formats.families import logits
+from tests.formats.families import build, load_strictly, logits
 from tests.formats.megatron.models import FLAGS, MODELS, assert_same_weights, drop_arguments, edit
 from tests.formats.megatron.test_checkpoint import rank, written
 from tests.formats.megatron.test_flags import BALANCE, MOE
@@ -48,6 +48,7 @@ def halves(weights, half):
     return [np.split(weight, 2, axis=1)[half] for weight in weights]
 
 
+@pytest.mark.filterwarnings("ignore:MindSpeed's --mtp-after-norm")
 @pytest.mark.filterwarnings("error::jaxmodel.support.errors.Notice")
 @pytest.mark.parametrize(
     ("name", "layout"),
@@ -306,3 +307,22 @@ def test_a_tied_models_unused_head_beside_multi_token_prediction_is_no_error(tmp
     stored = written(tmp_path / "m", MODELS["latent-lite"], pp=2)
     edit(tmp_path / "m", lambda saved: saved["model"]["output_layer.weight"].add_(1), "00_001")
     assert_same_weights(open_model(tmp_path / "m"), stored)
+
+
+def test_mindspeed_cannot_norm_the_input_of_a_second_depth(tmp_path):
+    with pytest.warns(Notice, match="norms the input of the first depth alone"):
+        write_model(random_stored(MODELS["latent"]), tmp_path / "m", format="megatron", **MINDSPEED)
+
+
+@pytest.mark.parametrize("trainer", ["megatron", "mindspeed"])
+def test_a_deepseek_whose_norms_have_two_epsilons_goes_there_and_back(tmp_path, trainer):
+    theirs = build("deepseek_v3", rms_norm_eps=0.01, attention_bias=False, num_experts_per_tok=2)
+    theirs.save_pretrained(tmp_path / "hf")
+    stored = open_model(tmp_path / "hf")
+    with pytest.warns(Notice, match="epsilon 0.01 in place of 1e-06"):
+        write_model(stored, tmp_path / "m", format="megatron", for_trainer=trainer)
+    written = open_model(tmp_path / "m")
+    assert written.config.branch(AttentionConfig).latent.norm.eps == 0.01
+    write_model(written, tmp_path / "back", format="hf")
+    assert_close(logits(torch_bridge.load(tmp_path / "m", device="cpu")), logits(theirs), 1e-5)
+    assert_close(logits(load_strictly(tmp_path / "back")), logits(theirs), 1e-5)
