@@ -11,9 +11,6 @@ from jaxmodel.config.data import DataConfig
 from jaxmodel.support.errors import InputError
 from jaxmodel.terminal.console import positive_int
 
-PRETRAIN_KEYS = ("instructions",)
-"""The sections of `[data]` that the flags of `jaxmodel pretrain` set."""
-
 _SWITCHES = {
     "--pack": "put several chats into a row; otherwise each is padded to one (on)",
     "--reset-attention": "keep attention and state within a document (on)",
@@ -93,8 +90,7 @@ def add_columns_argument(add: Callable[..., argparse.Action]) -> None:
 
 def with_data_flags(config: DataConfig, args: argparse.Namespace) -> DataConfig:
     """The config with the keys whose flags were given."""
-    keys = (field.name for field in dataclasses.fields(config))
-    values = {key: getattr(args, key) for key in keys if key not in PRETRAIN_KEYS}
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(config)}
     changes = {name: value for name, value in values.items() if value is not None}
     if args.split and changes.get("valid_paths", config.valid_paths):
         raise InputError(

@@ -4,7 +4,7 @@ import argparse
 
 import pytest
 
-from jaxmodel.cli.data_flags import PRETRAIN_KEYS, add_data_arguments, with_data_flags
+from jaxmodel.cli.data_flags import add_data_arguments, with_data_flags
 from jaxmodel.config.data import DataConfig
 from jaxmodel.support.errors import InputError
 
@@ -21,12 +21,12 @@ def test_every_key_has_a_flag():
         for words in (
             "--data a b --valid-data c --tokenizer t --chat-template f --columns text=x",
             "--split 9,1 --eod-id 0 --segment-length 8 --mask-eod-loss --no-pack",
-            "--no-reset-attention --no-reset-positions",
+            "--no-reset-attention --no-reset-positions --instructions shuffle=false",
         )
     ]
     defaults = vars(DataConfig())
     unchanged = [key for key, x in defaults.items() if all(getattr(c, key) == x for c in configs)]
-    assert tuple(unchanged) == PRETRAIN_KEYS
+    assert not unchanged
     assert [with_flags(config, "") for config in configs] == configs
 
 
