@@ -93,7 +93,7 @@ def test_a_run_goes_on_with_upstreams_next_losses(ran, tmp_path, monkeypatch, ca
     monkeypatch.setattr(runtime, "_enable_compilation_cache", lambda: None)
 
     def losses(more=""):
-        folder = tmp_path / f"run{more}"
+        folder = tmp_path / f"run{len(more)}"
         flags = f"{FLAGS[CASES[case][0]]} {TRAINING} --data-path {ran}/corpus {more}"
         places = f"--load {ran / case / format} --save {folder} --save-interval {STEPS}"
         assert main(["pretrain", *flags.split(), *places.split()]) == 0
@@ -103,6 +103,8 @@ def test_a_run_goes_on_with_upstreams_next_losses(ran, tmp_path, monkeypatch, ca
     theirs = np.load(ran / case / "losses.npy")[STEPS // 2 :]
     np.testing.assert_allclose(losses(), theirs, rtol=0, atol=1e-4)
     if case == "plain":
+        on_a_mesh = losses("--tensor-model-parallel-size 2 --devices 4")
+        np.testing.assert_allclose(on_a_mesh, theirs, rtol=0, atol=1e-4)
         assert abs(losses("--no-load-optim") - theirs).max() > 1e-3
 
 
@@ -127,7 +129,8 @@ def test_both_formats_give_one_optimiser(ran, case):
 @pytest.fixture
 def upstream(monkeypatch):
     """Loads one module of megatron-core, without the rest of the package."""
-    monkeypatch.setitem(sys.modules, "megatron.core.utils", mock.Mock())
+    for name in ("utils", "optimizer"):
+        monkeypatch.setitem(sys.modules, f"megatron.core.{name}", mock.Mock())
 
     def module(name):
         path = installed() / f"megatron/core/{name}.py"
