@@ -16,6 +16,7 @@ from jaxmodel.moe.balance import update_expert_bias
 from jaxmodel.moe.placement import apply_experts
 from jaxmodel.moe.router import route
 from jaxmodel.ops.matmul import Weights
+from jaxmodel.ops.sums import materialize_gradient
 
 _EXPERTS = "experts_"
 
@@ -35,7 +36,7 @@ def mixture(
             inputs *= jax.random.uniform(key, x.shape, jnp.float32, 1 - jitter, 1 + jitter)
         samples = context.train and router.score == "sparsemixer"
         routing = route(
-            linear(weights, "router", inputs, context),
+            materialize_gradient(linear(weights, "router", inputs, context), context.platform),
             router,
             expert_bias=weights.get("expert_bias"),
             mask=context.mask,

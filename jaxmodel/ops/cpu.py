@@ -177,6 +177,17 @@ def materialize(x: Array) -> Array:
     return dot(identity, x.reshape(len(x), -1)).reshape(x.shape)
 
 
+@jax.custom_jvp
+def materialize_gradient(x: Array) -> Array:
+    return x
+
+
+# The backend fuses through a barrier, but not into a conditional.
+materialize_gradient.defjvps(
+    lambda dx, *_: jax.lax.cond(jax.lax.optimization_barrier(True), jnp.positive, jnp.negative, dx)
+)
+
+
 def scale_channels(x: Array, weight: Array) -> Array:
     # Implicit broadcasting leaves out a batch of one, which makes the gradient 30 times slower.
     return x * jnp.broadcast_to(weight, x.shape)

@@ -80,6 +80,14 @@ def materialize(x: Float[Array, "few ..."], platform: str) -> Float[Array, "few 
     return cpu.materialize(x) if _on_cpu(x, platform) else x
 
 
+def materialize_gradient(x: Float[Array, "*shape"], platform: str) -> Float[Array, "*shape"]:
+    """`x`, whose gradient is computed once, into memory of its own.
+
+    Where a frozen weight leaves that gradient one reader, a CPU computes it again at each read.
+    """
+    return cpu.materialize_gradient(x) if _on_cpu(x, platform) else x
+
+
 def scale_channels(
     x: Float[Array, "*shape"], weight: Float[Array, "..."], platform: str
 ) -> Float[Array, "*shape"]:

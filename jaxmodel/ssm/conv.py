@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
-from jaxmodel.ops.sums import materialize, scale_channels
+from jaxmodel.ops.sums import materialize, materialize_gradient, scale_channels
 from jaxmodel.sharding import target_platform
 from jaxmodel.sharding.shards import on_shards, shard_axes, shard_count
 from jaxmodel.ssm.arguments import check_floating, check_shapes
@@ -113,7 +113,7 @@ def _convolve(
         if lookback is not None and tap < halo_size:
             seen = _masked(lookback >= halo_size - tap, seen)
         total = total + scale_channels(seen, weight[tap], platform)
-    return jax.nn.silu(total).astype(window.dtype)
+    return jax.nn.silu(materialize_gradient(total, platform)).astype(window.dtype)
 
 
 def _history(window: Array, lookback: Array | None, lengths: Array | None, halo_size: int) -> Array:

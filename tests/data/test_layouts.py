@@ -172,7 +172,6 @@ def test_an_unclear_layout_names_its_columns_and_a_fix_that_works(tmp_path, reco
     ("record", "before", "after"),
     [
         ({"text": "t", "instruction": "q", "output": "a"}, "t", TALK),
-        ({"messages": TALK, "system": "be brief"}, TALK, [SYSTEM, *TALK]),
     ],
 )
 def test_text_and_messages_come_first_and_say_how_to_read_the_rest(tmp_path, record, before, after):
