@@ -62,5 +62,5 @@ class FrozenWeights:
     def _refusal(self, cause: str) -> InputError:
         return InputError(
             f"{self._folder} holds only what was trained on top of its base model, and {cause}; "
-            "name a copy of the original with --base (base=), or to train on, with --init"
+            "name a copy of the original with --base (base=)"
         )

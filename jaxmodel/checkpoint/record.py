@@ -85,10 +85,12 @@ class Base:
     Attributes:
         names: The model as it was named, and as an absolute path.
         checksums: Of each weight that is read from it. The run folder holds any other frozen one.
+        vocab_size: Its own, which the run may have padded.
     """
 
     names: tuple[str, ...] = ()
     checksums: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    vocab_size: int | None = None
 
 
 class Ancestor(Config):
@@ -145,9 +147,9 @@ class Record:
         started = datetime.datetime.fromisoformat(stored["started"])
         ancestor = stored["ancestor"] and Ancestor.from_dict(stored["ancestor"])
         order, batch = Order.from_dict(stored["order"]), stored.get("schedule_batch")
-        base = stored.get("base") and Base(
-            tuple(map(str, stored["base"]["names"])), dict(stored["base"]["checksums"])
-        )
+        if base := stored.get("base"):
+            size = base.get("vocab_size")
+            base = Base(tuple(map(str, base["names"])), dict(base["checksums"]), size and int(size))
         rest: dict[str, Any] = {"kernels": stored.get("kernels"), "base": base}
         return cls(config, data, stacks, order, started, ancestor, batch and int(batch), **rest)
 

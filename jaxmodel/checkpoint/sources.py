@@ -60,10 +60,13 @@ def open_run(
         return StoredModel(model, trained, assets)
     frozen = FrozenWeights(folder, record, [os.fspath(base)] if base else ())
     specs = record.config.tuning.apply(weight_specs(model))
+    original = record.ancestor.model if record.ancestor else None
+    if original and record.base.vocab_size:
+        original = original.replace(vocab_size=record.base.vocab_size)
     adapter = dataclasses.replace(
         Adapter.of(specs, trained),
         base=_lasting_name(frozen.names) if needs_base else None,
-        base_config=record.ancestor.model if record.ancestor else None,
+        base_config=original,
     )
     return StoredModel(model, adapter.merged(frozen, specs), assets, adapter)
 

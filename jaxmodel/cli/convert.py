@@ -34,6 +34,8 @@ def main(argv: list[str]) -> None:
     source, dest = real_path(args.source), real_path(args.dest)
     if args.overwrite and not folders.is_run(source) and source in (dest, dest / "release"):
         raise InputError(f"replacing {args.dest} would delete {args.source}; name a new folder")
+    if args.adapter is not None and real_path(args.adapter) == dest:
+        raise InputError(f"replacing {args.dest} would delete the adapter; name a new folder")
     on_newest_checkpoint(lambda: _convert(args, options))
 
 

@@ -5,7 +5,7 @@ import collections
 import json
 from typing import Any
 
-from jaxmodel.checkpoint.sources import open_config
+from jaxmodel.checkpoint.sources import open_config, open_source
 from jaxmodel.cli import source_flags
 from jaxmodel.cli.arguments import flag_name
 from jaxmodel.config import ModelConfig, RunConfig, count_parameters, preset
@@ -33,6 +33,9 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     format, config = _open(args)
     description = _description(format, config)
+    if format == "run" and (adapter := open_source(args.model, step=args.step).adapter):
+        description |= {"base": adapter.base, "adapters": len(adapter.scales)}
+        description["converts_to"] += ["peft"] * bool(adapter.scales and description["hf_families"])
     print(json.dumps(description, indent=2) if args.json else _table(description, config))
 
 
@@ -82,6 +85,9 @@ def _table(description: dict[str, Any], config: ModelConfig) -> str:
     if mtp := config.mtp:
         more = f"{description['mtp_parameters']:,} more parameters"
         rows.append(("multi-token", f"depth {mtp.depth}: {mtp.pattern}; {more}"))
+    if "base" in description:
+        base = description["base"] or "its own frozen weights"
+        rows.append(("trained on", f"{base}, with {description['adapters']} adapters"))
     rows.append(("converts to", ", ".join(description["converts_to"])))
     rows.append(("as hf", ", ".join(description["hf_families"]) or description["hf_obstacle"]))
     width = max(len(label) for label, _ in rows) + 2

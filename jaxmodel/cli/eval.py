@@ -30,6 +30,7 @@ def _parser() -> Parser:
     generating.add_model_arguments(parser)
     add = parser.add_argument
     add("--step", type=positive_int, metavar="N", help="of a run's checkpoint (the newest)")
+    add("--base", metavar="MODEL", help="where the base model of a LoRA run has moved to")
     add("--adapter", metavar="FOLDER", help="a PEFT adapter for the model")
     add("--mesh", metavar="AXES", help="spread the work over devices: dp=2,tp=2")
     add("--batch-size", type=positive_int, metavar="N", help="rows at once; it changes no result")
@@ -93,7 +94,7 @@ def main(argv: Sequence[str]) -> None:
     from jaxmodel.sharding import make_mesh
     from jaxmodel.train.evaluation import evaluate
 
-    stored = open_source(args.model, step=args.step, adapter=args.adapter)
+    stored = open_source(args.model, step=args.step, base=args.base, adapter=args.adapter)
     run = _run_config(args.model)
     stored.config.check_mesh(sizes)
     mesh = make_mesh(**sizes.to_dict()) if sizes.devices > 1 else None
@@ -106,6 +107,8 @@ def main(argv: Sequence[str]) -> None:
         seq_len=args.seq_len,
         trained_length=run.train.seq_len if run else None,
     )
-    model = load(args.model, mesh=mesh, **given(args, "dtype", "rope_length", "step", "adapter"))
+    model = load(
+        args.model, mesh=mesh, **given(args, "dtype", "rope_length", "step", "base", "adapter")
+    )
     score = evaluate(model, data, batch_size=args.batch_size, data_shards=sizes.data_shards)
     print(_report(score, data, args))

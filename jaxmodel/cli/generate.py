@@ -18,6 +18,7 @@ def main(argv: Sequence[str]) -> None:
     generating.add_arguments(parser)
     parser.add_argument("--mesh", metavar="AXES", help="spread the model over devices: tp=2,ep=2")
     parser.add_argument("--adapter", metavar="FOLDER", help="a PEFT adapter to merge in")
+    parser.add_argument("--base", metavar="MODEL", help="where the base of a LoRA run has moved to")
     args = parser.parse_args(argv)
     sizes = MeshConfig.parse(args.mesh) if args.mesh else None
     runtime.prepare(sizes.devices if sizes else 1)
@@ -26,6 +27,8 @@ def main(argv: Sequence[str]) -> None:
     from jaxmodel.sharding import make_mesh
 
     mesh = make_mesh(**sizes.to_dict()) if sizes else None
-    stored = open_source(args.model, adapter=args.adapter).with_rope_length(args.rope_length)
+    stored = open_source(args.model, base=args.base, adapter=args.adapter).with_rope_length(
+        args.rope_length
+    )
     request = generating.Request(args, stored.config, stored.assets)
     request.run(from_stored(stored, dtype=args.dtype, mesh=mesh).generate)

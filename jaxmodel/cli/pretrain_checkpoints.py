@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from jaxmodel.checkpoint.record import Order, Stretch
 from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.config import RunConfig
+from jaxmodel.formats.adapting import resized
 from jaxmodel.formats.folders import enclosing_run
 from jaxmodel.formats.megatron.checkpoint import (
     Checkpoint,
@@ -20,7 +21,6 @@ from jaxmodel.formats.megatron.checkpoint import (
 from jaxmodel.formats.megatron.flags import Flags
 from jaxmodel.formats.megatron.moments import SavedOptimizer, fitted, read_optimizer
 from jaxmodel.formats.megatron.omitted_flags import omitted
-from jaxmodel.formats.megatron.vocabulary import resized
 from jaxmodel.formats.stored import StoredModel, StoredMoments
 from jaxmodel.support.errors import InputError, notice, require
 from jaxmodel.support.files import local_path
@@ -83,7 +83,8 @@ class CheckpointFlags:
             return restore_options | {"load": load.name, "load_step": self.step}
         if not load.has_checkpoint() and _has_no_model(load):
             if not resuming:
-                needed = self.must_load or self.step or (self.finetune and not in_place)
+                needed = self.must_load or self.step or config.lora
+                needed = needed or (self.finetune and not in_place)
                 require(not needed, f"--load {load} holds no checkpoint; check the path")
                 notice(f"--load {load} holds no checkpoint, so the run starts from random weights")
             return {}

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import re
 from typing import Any
 
@@ -10,8 +11,8 @@ from jaxmodel.checkpoint.sources import open_config
 from jaxmodel.cli import runtime
 from jaxmodel.cli.distributed import add_host_arguments, hosts_from
 from jaxmodel.cli.train_flags import add_setting_arguments, with_flags
+from jaxmodel.cli.train_phases import inherited, with_room
 from jaxmodel.config import (
-    AttentionConfig,
     MeshConfig,
     ModelConfig,
     OptimizerConfig,
@@ -55,6 +56,7 @@ def _parser() -> Parser:
         help="go on from that run, with its step, moments and settings, as a new phase in --out",
     )
     add("--from-step", type=positive_int, metavar="N", help="of its checkpoint (the newest)")
+    add("--base", metavar="MODEL", help="where the base model of a LoRA run has moved to")
     add("--out", metavar="DIR", help="the run folder; may be gs://")
     add("--dry-run", action="store_true", help="print the settings and a sample, and stop")
 
@@ -88,18 +90,6 @@ def _fine_tuning_config(model: ModelConfig, run: Record | None, lr: float) -> Ru
     )
 
 
-def _with_room(config: RunConfig, before: RunConfig) -> RunConfig:
-    """A phase on longer sequences makes that the model's limit, which its exports then state."""
-    model, length = config.model, config.train.seq_len
-    longer = length > before.train.seq_len or length == before.model.max_length
-    limited = (
-        length > model.max_length if model.max_length else any(model.branches(AttentionConfig))
-    )
-    if not (longer and limited) or model.learned_positions:
-        return config
-    return config.replace(model=model.replace(max_length=length))
-
-
 def _preset_config(name: str, model: ModelConfig | None) -> RunConfig:
     config = preset(name)
     if model in (None, config.model):
@@ -114,12 +104,17 @@ def _preset_config(name: str, model: ModelConfig | None) -> RunConfig:
     return config.replace(model=model)
 
 
+def _is_phase(args: argparse.Namespace, run: Record) -> bool:
+    return args.load is not None or bool(run.ancestor and run.ancestor.step)
+
+
 def _config(args: argparse.Namespace, model: ModelConfig | None, run: Record | None) -> RunConfig:
     """`model` is the one that the run starts or started from, and `run` the one to resume."""
     if args.preset is not None:
         config = _preset_config(args.preset, model)
     elif args.config is not None:
-        config = RunConfig.from_toml(args.config, model=model)
+        base = run.config if run and _is_phase(args, run) else None
+        config = RunConfig.from_toml(args.config, model=model, base=base)
     elif args.init is not None and model:
         has_lora = any(x is not None for name, x in vars(args).items() if name.startswith("lora_"))
         config = _fine_tuning_config(model, run, _LORA_LR if has_lora else _FINE_TUNING_LR)
@@ -132,7 +127,7 @@ def _config(args: argparse.Namespace, model: ModelConfig | None, run: Record | N
         )
     config = with_flags(config, args)
     if args.load is not None and run and not args.max_length:
-        config = _with_room(config, run.config)
+        config = with_room(config, run.config)
     config.model.check_mesh(config.mesh)
     return config
 
@@ -150,7 +145,7 @@ def _run_to_resume(out: str | None) -> Record | None:
 
 def _initial_config(args: argparse.Namespace, run: Record) -> ModelConfig | None:
     """The config of the model that a run started from, which need not exist any more."""
-    if args.load is not None or (run.ancestor and run.ancestor.step and run.ancestor.model):
+    if _is_phase(args, run):
         return run.config.model
     if run.ancestor and run.ancestor.model:
         return run.ancestor.model
@@ -201,8 +196,11 @@ def main(argv: list[str]) -> int:
     args = _parse(argv)
     hosts, run = hosts_from(args), _run_to_resume(args.out)
     if args.load is not None and not run:
-        run = _run_to_resume(args.load)
-        require(run, f"--from {args.load} holds no checkpoint of a run; for a model, use --init")
+        if not (run := _run_to_resume(args.load)):
+            raise InputError(
+                f"--from {args.load} holds no run's checkpoint; for a model, use --init"
+            )
+        run = dataclasses.replace(run, config=inherited(run.config, args))
     if args.init is None or run:
         config = _config(args, _initial_config(args, run) if run else None, run)
         runtime.prepare(config.mesh.devices, hosts=hosts)
@@ -225,7 +223,7 @@ def main(argv: list[str]) -> int:
         "init": initial,
         "load": args.load,
         "load_step": args.from_step,
-        "restart_data": True,
+        "phase": True,
     }
     if args.dry_run:
         from jaxmodel.train.preview import preview
@@ -236,6 +234,7 @@ def main(argv: list[str]) -> int:
     state = runtime.train(
         config,
         args.out,
+        base=args.base,
         tensorboard=args.tensorboard,
         wandb=wandb if args.wandb_project else None,
         log_every=args.log_every,

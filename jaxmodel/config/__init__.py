@@ -29,7 +29,7 @@ from jaxmodel.config.rope import (
 )
 from jaxmodel.config.specs import InitConfig
 from jaxmodel.config.training import RunConfig, TrainConfig
-from jaxmodel.config.tuning import LoraConfig
+from jaxmodel.config.tuning import LoraConfig, Tuning
 
 __all__ = [
     "AttentionConfig",
@@ -56,6 +56,7 @@ __all__ = [
     "RouterConfig",
     "RunConfig",
     "TrainConfig",
+    "Tuning",
     "YarnScaling",
     "allocate_pattern",
     "count_parameters",

@@ -94,10 +94,19 @@ class RunConfig(Config):
         return Tuning(lora=self.lora, freeze=self.train.freeze)
 
     @classmethod
-    def from_toml(cls, path: PathLike, *, model: ModelConfig | None = None) -> Self:
-        """Read a config file. Given a `model`, its [model] table only changes the keys it gives."""
+    def from_toml(
+        cls, path: PathLike, *, model: ModelConfig | None = None, base: Self | None = None
+    ) -> Self:
+        """Read a config file. Given a `model`, its [model] table only changes the keys it gives.
+
+        Given a `base`, so do all its tables.
+        """
         data = read_toml(path)
-        keys = data.get("model", {})
+        keys, model = data.get("model", {}), model or (base.model if base else None)
+        for name, table in base.to_dict().items() if base else ():
+            given = data.get(name, {})
+            if name != "model" and isinstance(table, dict) and isinstance(given, dict):
+                data[name] = table | ({"epochs": None} if "steps" in given else {}) | given
         try:
             if model and isinstance(keys, dict):
                 data["model"] = overlaid(model, keys)

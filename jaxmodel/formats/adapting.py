@@ -1,13 +1,15 @@
 """Converting weights to another config that computes the same function."""
 
+import dataclasses
 import math
 
 import numpy as np
 
 from jaxmodel.config import AttentionConfig, ModelConfig, NormConfig
 from jaxmodel.config.branches import BranchConfig
-from jaxmodel.config.weights import weight_specs
+from jaxmodel.config.weights import vocabulary_specs, weight_specs
 from jaxmodel.formats.stored import StoredModel
+from jaxmodel.support.errors import notice
 
 _TO_LATENT = ("_down", "_down_bias")
 
@@ -42,6 +44,35 @@ def adapted(stored: StoredModel, target: ModelConfig) -> StoredModel:
         return weight
 
     return StoredModel(target, read, stored.assets)
+
+
+def resized(stored: StoredModel, size: int) -> StoredModel:
+    """The model with its vocabulary padded, or truncated, to `size`.
+
+    A new row is the mean of the others, so its logit is never the largest and its probability is
+    at most an even share. A row of zeros would win wherever the real logits are all negative.
+    """
+    padding = size - stored.config.vocab_size
+    if not padding:
+        return stored
+    if padding > 0:
+        notice(
+            f"the {stored.config.vocab_size} tokens are padded to {size} with copies of the mean "
+            "row, which take part in upstream's softmax"
+        )
+    specs = vocabulary_specs(stored.config)
+    by_token = {name for name, spec in specs.items() if spec.axes[0] == "vocab"}
+
+    def read(name: str) -> np.ndarray:
+        weight = stored.read(name)
+        if name not in by_token:
+            return weight
+        if padding < 0:
+            return weight[:size]
+        mean = weight.mean(0, dtype=np.float64, keepdims=True).astype(weight.dtype)
+        return np.concatenate([weight, mean.repeat(padding, 0)])
+
+    return dataclasses.replace(stored, config=stored.config.replace(vocab_size=size), read=read)
 
 
 def _branch_of(config: ModelConfig, name: str) -> BranchConfig | None:

@@ -107,7 +107,7 @@ def _convolve(
     weight = weight if bias is None else jnp.concatenate([weight, bias[None]])
     weight = weight.astype(jnp.float32)
     weight = materialize(weight, platform) if length > 1 else weight
-    total = 0.0 if bias is None else weight[-1]
+    total = jnp.float32(0) if bias is None else weight[-1]
     for tap in range(halo_size + 1):
         seen = window[:, tap : tap + length].astype(jnp.float32)
         if lookback is not None and tap < halo_size:

@@ -3,16 +3,17 @@
 import dataclasses
 import datetime
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from jaxmodel.checkpoint.record import Order
-from jaxmodel.config import RunConfig, count_parameters
+from jaxmodel.checkpoint.record import Order, Record
+from jaxmodel.config import DataConfig, RunConfig, TrainConfig, count_parameters
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.data.loader import Data, Samples, open_samples
 from jaxmodel.data.shuffles import require_order_fits
 from jaxmodel.support.errors import notice, require
-from jaxmodel.support.files import PathLike
-from jaxmodel.train.start_point import StartPoint, reorders_data
+from jaxmodel.support.files import PathLike, is_remote, local_path
+from jaxmodel.train.checks import check_tokenizer
+from jaxmodel.train.start_point import StartPoint, compare_runs, reorders_data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +23,14 @@ class Course:
     Attributes:
         start: The steps that are done already.
         schedule_batch: See `Record`.
+        epoch: Gives the samples in one pass over the data.
     """
 
     config: RunConfig
     order: Order
     start: int
-    schedule_batch: int | None = None
+    schedule_batch: int | None
+    epoch: Callable[[], float]
 
     @property
     def last(self) -> int:
@@ -38,18 +41,23 @@ class Course:
         return self.order.consumed(step) / self.schedule_batch if self.schedule_batch else step
 
 
-def open_run_data(
+def prepare(
     config: RunConfig,
     point: StartPoint,
+    *,
+    in_place: bool,
+    phase: bool,
+    samples: int | None,
     cache_dir: PathLike | None,
     started: datetime.datetime | None,
-    exclude: Sequence[PathLike],
-) -> Samples:
-    train = config.train
+    outputs: Sequence[PathLike | None],
+) -> tuple[Course, Data]:
+    """Open the data, plan the run, and check both against what it starts from. See `train.run`."""
+    config, train = config.replace(model=point.model or config.model), config.train
     if not train.epochs:  # Too long a run is refused before its data is read.
         require_order_fits(config.data, seq_len=train.seq_len, samples=point.order.planned)
-    return open_samples(
-        config.data,
+    opened = open_samples(
+        _with_saved_template(config.data, point.record),
         seq_len=train.seq_len,
         vocab_size=config.model.vocab_size,
         seed=train.seed,
@@ -57,14 +65,22 @@ def open_run_data(
         assets=point.assets,
         cache_dir=cache_dir,
         started=started,
-        exclude=exclude,
+        exclude=[path for path in outputs if path and not is_remote(path)],
     )
+    course = _plan(config, point, opened, samples, phase and not in_place and bool(point.record))
+    order, valid = course.order, train.eval_steps * train.batch_size
+    data = opened.ordered(max(order.consumed(course.last), 1), valid, order.planned)
+    if point.weights:
+        check_tokenizer(config, point.assets, data.assets)
+    compare_runs(dataclasses.replace(point, order=order), course.config, data, in_place=in_place)
+    return course, data
 
 
-def ordered_data(data: Samples, course: Course) -> Data:
-    train, order = course.config.train, course.order
-    valid = train.eval_steps * train.batch_size
-    return data.ordered(max(order.consumed(course.last), 1), valid, order.planned)
+def _with_saved_template(data: DataConfig, old: Record | None) -> DataConfig:
+    """A run has a copy of its chat template, so the file need not exist any more."""
+    name = data.chat_template
+    saved = old and name and name == old.config.data.chat_template and not local_path(name).exists()
+    return data.replace(chat_template=None) if saved else data
 
 
 def trained_share(config: RunConfig) -> str:
@@ -76,13 +92,12 @@ def trained_share(config: RunConfig) -> str:
     return f"{sum(spec.size for spec in specs if spec.trains):,} of {total}"
 
 
-def plan_course(
-    config: RunConfig, point: StartPoint, data: Samples, *, samples: int | None, restart_data: bool
+def _plan(
+    config: RunConfig, point: StartPoint, data: Samples, samples: int | None, new_phase: bool
 ) -> Course:
-    """`samples` and `restart_data` are the options of `train.run`."""
     train, old, start = config.train, point.record, point.step
     require(samples is None or not train.epochs, "give either epochs or samples, not both")
-    restarts = bool(restart_data and old and reorders_data(old, config, data.splits.fingerprint))
+    restarts = bool(new_phase and old and reorders_data(old, config, data.splits.fingerprint))
     order = Order.fresh(config, start) if restarts else point.order
     steps, batch = train.steps, None
     if train.epochs:
@@ -104,6 +119,32 @@ def plan_course(
     if restarts or not start:
         exact = samples if train.batch_ramp else None
         order = order.replace(planned=exact or max(order.consumed(steps), 1))
-    if beyond := [step for step in train.skip_steps if step > steps]:
-        notice(f"skip_steps has step {beyond[0]}, and the run ends at step {steps}")
-    return Course(config, order, start, batch)
+    if new_phase:
+        config = _as_new_phase(config, point)
+    _check_skipped(config.train, point)
+    return Course(config, order, start, batch, lambda: data.epoch)
+
+
+def _as_new_phase(config: RunConfig, point: StartPoint) -> RunConfig:
+    """By default, the final decay of "wsd" does not begin before the phase does."""
+    assert point.record
+    start, steps, optimizer = point.step, config.train.steps, config.optimizer
+    require(steps > start, f"{point.folder} is at step {start} already; give more steps or epochs")
+    end, old = optimizer.decay_steps or steps, point.record.config
+    unchanged = optimizer == old.optimizer and end == (optimizer.decay_steps or old.train.steps)
+    late = optimizer.decay == "wsd" and not optimizer.final_decay_steps and 0.9 * end < start < end
+    if late and not unchanged:
+        return config.replace(optimizer=optimizer.replace(final_decay_steps=end - start))
+    return config
+
+
+def _check_skipped(train: TrainConfig, point: StartPoint) -> None:
+    if beyond := [step for step in train.skip_steps if step > train.steps]:
+        notice(f"skip_steps has step {beyond[0]}, and the run ends at step {train.steps}")
+    if point.record:
+        added = set(train.skip_steps) - set(point.record.config.train.skip_steps)
+        require(
+            min(added, default=math.inf) > point.step,
+            f"step {min(added, default=0)} cannot be skipped, since {point.folder} is at step "
+            f"{point.step}; go on from an earlier checkpoint, with --from and --from-step",
+        )

@@ -127,7 +127,11 @@ class InitialModel:
         options = model_options(config)
         model = Model.from_arrays(config.model, read, mesh=mesh, assets=stored.assets, **options)
         ancestor = Ancestor(names=self.names, digest=_digest(samples), model=stored.config)
-        return model, ancestor, Base(self.names, checksums)
+        return (
+            model,
+            ancestor,
+            Base(self.names, checksums, lasting.config.vocab_size if lasting else None),
+        )
 
     def _lasting_copy(self, stored: StoredModel) -> StoredModel | None:
         """What its name alone will open later. A run deletes its checkpoints, so it is no base."""

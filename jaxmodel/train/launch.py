@@ -20,18 +20,17 @@ from jaxmodel.formats.run_paths import is_run
 from jaxmodel.formats.stored import Assets, StoredModel
 from jaxmodel.model import Model
 from jaxmodel.ops.rankings import following
-from jaxmodel.support.errors import import_extra, require
-from jaxmodel.support.files import PathLike, is_remote
+from jaxmodel.support.errors import import_extra, notice, require
+from jaxmodel.support.files import PathLike
 from jaxmodel.train import checks, metrics, multihost, resume
-from jaxmodel.train.course import open_run_data, ordered_data, plan_course, trained_share
-from jaxmodel.train.initial_model import InitialModel
+from jaxmodel.train.course import prepare, trained_share
+from jaxmodel.train.initial_model import InitialModel, source_names
 from jaxmodel.train.kernels import settle_kernels
 from jaxmodel.train.loop import Loop
 from jaxmodel.train.run_writer import NOT_SHARED, RunWriter, compilation_cache_in
 from jaxmodel.train.start_point import (
     StartPoint,
     ancestor_of,
-    compare_runs,
     find_start_point,
     require_same_optimizer,
 )
@@ -45,7 +44,8 @@ def run(
     init: PathLike | StoredModel | InitialModel | None = None,
     load: PathLike | None = None,
     load_step: int | None = None,
-    restart_data: bool = False,
+    phase: bool = False,
+    base: PathLike | None = None,
     load_optimizer: bool = True,
     load_rng: bool = True,
     save_optimizer: bool = True,
@@ -72,8 +72,9 @@ def run(
         load: Another run folder to resume from, at its step. It is only read, and the config may
             differ from its own in the rotary settings.
         load_step: A checkpoint of `load` other than the newest.
-        restart_data: If the data of `load`, or its order, is not this run's, read this run's from
-            its beginning. By default it goes on at the same sample number, as in Megatron.
+        phase: The run is a new phase of `load`, as with `--from`: other data is read from its
+            beginning. By default it goes on at the same sample number, as in Megatron.
+        base: Where the base model of a run with frozen weights has moved to.
         load_optimizer: False starts Adam's moments at zero when a checkpoint is restored.
         load_rng: False takes the random state from the config's seed.
         save_optimizer: False leaves out the moments, so a checkpoint cannot resume exactly.
@@ -104,23 +105,27 @@ def run(
             point = find_start_point(
                 config, folder, None if load is None else RunFolder(load), initial, load_step
             )
+            has_base = point.record and point.record.base and point.record.base.checksums
+            require(base is None or has_base, "there is no run on a base model; leave out the base")
         require(len(set(multihost.all_gather(point.step))) == 1, NOT_SHARED)
-        config, started = config.replace(model=point.model or config.model), _start_time(point)
-        start, in_place = point.step, folder is not None and point.folder is folder
+        start, started = point.step, _start_time(point)
+        in_place = folder is not None and point.folder is folder
 
         with multihost.shared_errors():
-            exclude = [path for path in (out, tensorboard) if path and not is_remote(path)]
-            opened = open_run_data(config, point, cache_dir, started, exclude)
-            restart = restart_data and not in_place
-            course = plan_course(config, point, opened, samples=samples, restart_data=restart)
-            config, point = course.config, dataclasses.replace(point, order=course.order)
+            course, data = prepare(
+                config,
+                point,
+                in_place=in_place,
+                phase=phase,
+                samples=samples,
+                cache_dir=cache_dir,
+                started=started,
+                outputs=(out, tensorboard),
+            )
+            config = course.config
             checks.check_profile(config, profile)
-            data = ordered_data(opened, course)
-            if point.weights:
-                checks.check_tokenizer(config, point.assets, data.assets)
             if load_optimizer:
                 require_same_optimizer(point, config)
-            compare_runs(point, config, data, in_place=in_place)
             writer = RunWriter(stack, folder, events, wandb, optimizer=save_optimizer)
             writer.require_unchanged(start if in_place else None)
         multihost.require_same(data.fingerprint, "data")
@@ -130,12 +135,15 @@ def run(
             recorded = kernels.to_dict()
 
         if point.folder:
+            # The initial model may be named at a new place, since its weights are checked.
+            moved = initial.names if initial and not any(map(is_run, initial.names)) else ()
+            moved = moved if base is None else source_names(base)
             parts = {"optimizer": load_optimizer, "rng": load_rng}
-            state, ancestor, base = _restored(config, mesh, point, initial, data.assets, parts)
+            state, ancestor, frozen = _restored(config, mesh, point, moved, data.assets, parts)
             if ancestor and not in_place:
                 ancestor = ancestor_of(point.folder, start)
         else:
-            state, ancestor, base = _new_state(config, mesh, point, initial, data.assets)
+            state, ancestor, frozen = _new_state(config, mesh, point, initial, data.assets)
         source = point.folder or initial
         if start == course.last:
             length = "epochs" if config.train.epochs else "steps"
@@ -147,12 +155,12 @@ def run(
         stacks = resume.stacks_of(state.model)
         record = Record(config, data.fingerprint, stacks, course.order, started, ancestor)
         record = dataclasses.replace(
-            record, schedule_batch=course.schedule_batch, kernels=recorded, base=base
+            record, schedule_batch=course.schedule_batch, kernels=recorded, base=frozen
         )
         signals = stack.enter_context(multihost.StopSignals(mesh))
-        with writer.writing(record, data.assets, start):
-            if base and not in_place:
-                writer.save_frozen(resume.own_frozen_arrays(state.model, base), stacks)
+        with writer.writing(record, data.assets, start if in_place else start - 1):
+            if frozen and not in_place:
+                writer.save_frozen(resume.own_frozen_arrays(state.model, frozen), stacks)
             if folder and keep_compiled:
                 stack.enter_context(compilation_cache_in(folder.path / "compiled"))
             place = f", from step {start} of {source}, at sample {course.order.consumed(start)}"
@@ -198,7 +206,7 @@ def _restored(
     config: RunConfig,
     mesh: Mesh | None,
     point: StartPoint,
-    initial: InitialModel | None,
+    moved: tuple[str, ...],
     assets: Assets,
     parts: dict[str, bool],
 ) -> tuple[TrainState, Ancestor | None, Base | None]:
@@ -206,8 +214,6 @@ def _restored(
     assert point.record
     frozen, base = None, point.record.base
     if base:
-        # The initial model may be named at a new place, since its weights are checked.
-        moved = initial.names if initial and not any(map(is_run, initial.names)) else ()
         frozen = FrozenWeights(point.folder, point.record, moved)
         base = dataclasses.replace(base, names=frozen.names)
     state = resume.restore_state(
@@ -231,6 +237,8 @@ def _new_state(
                 moments = resume.read_moments(stored, config, model)
         multihost.require_same(ancestor.digest, f"weights in {initial}")
     else:
+        if config.lora:
+            notice("there is no initial model, so the adapters train on random frozen weights")
         rngs = nnx.Rngs(config.train.seed)
         model = Model(config.model, rngs=rngs, mesh=mesh, **model_options(config))
         ancestor, base = Ancestor(), Base()

@@ -1,6 +1,5 @@
 """What a run would do, as text. It reads the data, but no weights, and writes nothing."""
 
-import dataclasses
 import json
 
 from jaxmodel.checkpoint.runs import RunFolder
@@ -8,11 +7,11 @@ from jaxmodel.config import RunConfig
 from jaxmodel.config.base import plain
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.data.preview import CLOSE, OPEN, marked_sample
-from jaxmodel.support.files import PathLike, is_remote
+from jaxmodel.support.files import PathLike
 from jaxmodel.train import checks
-from jaxmodel.train.course import open_run_data, ordered_data, plan_course, trained_share
+from jaxmodel.train.course import prepare, trained_share
 from jaxmodel.train.initial_model import InitialModel
-from jaxmodel.train.start_point import compare_runs, find_start_point, require_same_optimizer
+from jaxmodel.train.start_point import find_start_point, require_same_optimizer
 
 
 def preview(
@@ -22,7 +21,7 @@ def preview(
     init: InitialModel | None,
     load: PathLike | None,
     load_step: int | None,
-    restart_data: bool,
+    phase: bool,
     cache_dir: PathLike | None,
 ) -> str:
     """The settings, the run's length and its first sample. The options are those of `run`."""
@@ -30,17 +29,18 @@ def preview(
     folder, source = (None if path is None else RunFolder(path) for path in (out, load))
     point = find_start_point(config, folder, source, init, load_step)
     in_place = folder is not None and point.folder is folder
-    opened = open_run_data(
-        config, point, cache_dir, None, [out] if out and not is_remote(out) else []
+    course, data = prepare(
+        config,
+        point,
+        in_place=in_place,
+        phase=phase,
+        samples=None,
+        cache_dir=cache_dir,
+        started=point.record.started if point.record else None,
+        outputs=[out],
     )
-    course = plan_course(
-        config, point, opened, samples=None, restart_data=restart_data and not in_place
-    )
-    config, data, order = course.config, ordered_data(opened, course), course.order
-    if point.weights:
-        checks.check_tokenizer(config, point.assets, data.assets)
+    config, order, epoch = course.config, course.order, course.epoch()
     require_same_optimizer(point, config)
-    compare_runs(dataclasses.replace(point, order=order), config, data, in_place=in_place)
 
     lines = []
     for name in ("train", "optimizer", "data", "mesh", "lora"):
@@ -54,8 +54,8 @@ def preview(
     samples = order.consumed(course.last)
     lines += [
         f"steps: {course.last}" + f", of which {course.start} are done" * bool(course.start),
-        f"epochs: {samples / opened.epoch:.3g} ({samples:,} rows of {config.train.seq_len} tokens, "
-        f"with {opened.epoch:,.0f} in an epoch)",
+        f"epochs: {samples / epoch:.3g} ({samples:,} rows of {config.train.seq_len} tokens, "
+        f"with {epoch:,.0f} in an epoch)",
         "",
         f"a sample, with loss on the text between {OPEN} and {CLOSE}:",
         marked_sample(

@@ -73,7 +73,7 @@ class RunWriter:
 
     @contextlib.contextmanager
     def writing(self, record: Record, assets: Assets, start: int) -> Iterator[None]:
-        """Open the files at step `start`. The block ends once all that it wrote is durable."""
+        """Open the files, keeping the steps to `start`. The block ends once all is durable."""
         folder = self._folder
         with multihost.shared_errors(), accessing(folder or self._events):
             if multihost.is_primary():

@@ -243,7 +243,9 @@ def compare_runs(start_point: StartPoint, config: RunConfig, data: Data, *, in_p
             "it had; a warm-up of one step keeps that"
         )
     if reordering and in_place:
-        raise CannotResume(folder, f"{reordering[0]}, so its place in the data would be lost")
+        raise CannotResume(
+            folder, f"{reordering[0]}, so its place in the data would be lost", phase=True
+        )
     if changes := [
         *reordering,
         *model_changes(old.model_v1 or old.config.model, config.model),

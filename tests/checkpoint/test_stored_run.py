@@ -36,7 +36,7 @@ def enter(tmp_path, monkeypatch):
     return enter
 
 
-@pytest.mark.parametrize(("name", "last"), [("run-v1", 4), ("run-v2", 6)])
+@pytest.mark.parametrize(("name", "last"), [("run-v1", 4), ("run-v2", 6), ("run-v2-lora", 4)])
 def test_each_version_opens_and_resumes(enter, name, last, with_plots):
     config, folder = enter(name), Path()
     assert jaxmodel.load(folder).config.pattern == "EE"

@@ -81,6 +81,7 @@ def test_arrows_types_read_as_json_would(tmp_path):
         ("a.csv", b"My data\nid,text\n1,a\n", r"line 1 \(which must name the columns\).*'My data'"),
         ("a.csv", b"text\ncaf\xe9\n", "line 2: not valid UTF-8"),
         ("a.csv", b"messages\n[{a\n", 'line 2: "messages" is not JSON'),
+        ("a.csv", b"prompt,completion\n[{'role': 'user'} {'role': 'user'}],a", "is not JSON"),
         ("a.json", b'[\n{"text": "a"},\n{"text": 3}]', r"line 3 \(record 2\): .*a string"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: not JSON"),
         ("a.json", b'[{"text": "a"},\n', "line 2: not JSON"),

@@ -35,6 +35,7 @@ def parts(message):
 
 LAYOUTS = {
     "messages": lambda *talk: {"messages": messages(*talk)},
+    "system column": lambda s, q, a: {"messages": messages(None, q, a), "system": s},
     "parts": lambda *talk: {"messages": [*map(parts, messages(*talk))]},
     "conversation": lambda *talk: {"conversation": messages(*talk)},
     "sharegpt": lambda s, q, a: {

@@ -15,6 +15,7 @@ from jaxmodel.config import LoraConfig
 from jaxmodel.config.tuning import Tuning
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.adapters import Adapter
+from jaxmodel.formats.adapting import resized
 from jaxmodel.support.errors import InputError, Notice
 from tests.formats.families import FAMILIES, TOKENS, build, load_strictly, logits
 from tests.helpers import assert_close, random_weight
@@ -63,12 +64,28 @@ def test_some_targets_and_weights_that_train_in_full(family, changes, lora, tmp_
 
 def test_what_peft_cannot_adapt_is_named(tmp_path):
     build("mamba2").save_pretrained(tmp_path / "base")
-    with pytest.warns(Notice, match=r"no adapter for mixer\.out_proj"):
+    with pytest.warns(Notice, match=r"no adapter in PEFT is stored whole: mixer\.out_proj"):
         formats.write_model(tuned(tmp_path / "base"), tmp_path / "adapter", format="peft")
     with pytest.raises(InputError, match="no LoRA adapters"):
         formats.write_model(formats.open_model(tmp_path / "base"), tmp_path / "b", format="peft")
     with pytest.raises(InputError, match="is a PEFT adapter; name its base"):
         formats.open_model(tmp_path / "adapter")
+
+
+def test_an_adapter_of_a_padded_vocabulary_fits_its_base(tmp_path):
+    build("llama").save_pretrained(tmp_path / "base")
+    base = formats.open_model(tmp_path / "base")
+    formats.write_model(resized(base, 64), tmp_path / "padded")
+    stored = tuned(tmp_path / "padded", train=["head"])
+    adapter = dataclasses.replace(stored.adapter, base_config=base.config, base=f"{tmp_path}/base")
+    stored = dataclasses.replace(stored, adapter=adapter)
+    formats.write_model(stored, tmp_path / "adapter", format="peft")
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    expected = logits(torch_bridge.Model.from_stored(stored, device="cpu"))
+    assert_close(logits(theirs), expected[..., :53], 1e-4)
+    twice = formats.folders.with_adapter(resized(stored, 53), tmp_path / "adapter")
+    with pytest.raises(InputError, match="holds the frozen weights"):
+        formats.write_model(twice, tmp_path / "base", overwrite=True)
 
 
 def from_peft(folder, family, changes=None, **options):

@@ -59,7 +59,7 @@ def test_a_resume_takes_the_base_from_its_new_place(finished, tmp_path):
     with pytest.raises(InputError, match=r"base model, and that does not open.*--base"):
         train.run(config, tmp_path / "run")
     assert main(["convert", f"{tmp_path}/run", f"{tmp_path}/a", "--base", f"{tmp_path}/moved"]) == 0
-    train.run(config, tmp_path / "run", init=tmp_path / "moved")
+    assert main(["train", f"--out={tmp_path}/run", f"--base={tmp_path}/moved"]) == 0
     assert losses(tmp_path / "run") == losses(folder / "run")
     for name, weight in weights(tmp_path / "run").items():
         np.testing.assert_array_equal(weight, weights(folder / "run")[name])
@@ -85,6 +85,8 @@ def test_nothing_replaces_the_base_or_changes_what_trains(finished, capsys):
     folder, config, _ = finished
     assert main(["convert", f"{folder}/run", f"{folder}/base", "--overwrite"]) == 2
     assert "holds the frozen weights" in capsys.readouterr().err
+    assert main(["describe", f"{folder}/run"]) == 0
+    assert f"{folder}/base, with 6 adapters" in capsys.readouterr().out
     with pytest.raises(InputError, match=r"other weights: lora\.rank was 1 and is now 2"):
         train.run(config.replace(lora={"rank": 2}), folder / "run")
 

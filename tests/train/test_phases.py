@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -128,7 +129,11 @@ def test_a_phase_keeps_the_moments_and_reads_new_data_from_its_start(first, tmp_
         ("--out RUN --rope-base 7", "go on with it in another folder, with --from"),
         ("--from RUN --from-step 3 --out NEW", r"choose from \[2, 4\]"),
         ("--from RUN --from-step 2 --out RUN", "would replace the later checkpoints"),
-        ("--from NEW --out NEW", "holds no checkpoint"),
+        ("--from NEW --out NEW", "holds no run's checkpoint"),
+        ("--from RUN --out NEW", "at step 4 already"),
+        ("--from RUN --out NEW --steps 6 --skip-steps 3", "cannot be skipped.*--from-step"),
+        ("--out RUN --seq-len 8", "with --from"),
+        ("--out RUN --base NEW", "leave out the base"),
         ("--from RUN --out NEW --lora-rank 2", "other weights.*--init"),
         ("--out RUN --steps 9 --epochs 2", "either --steps or --epochs"),
         ("--out RUN --muon-rms 1", "without --optimizer muon"),
@@ -140,6 +145,22 @@ def test_what_a_phase_cannot_be(first, tmp_path, capsys, words, message):
     places = {"RUN": first[0], "NEW": tmp_path / "new"}
     assert command(*(places.get(word, word) for word in words.split())) == 2
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_phases_config_changes_only_its_own_keys(first, tmp_path, capsys):
+    path, (folder, config) = tmp_path / "phase.toml", first
+    path.write_text(
+        "[model.attention.rope]\nscaling = {kind = 'linear', factor = 2}\n"
+        "[train]\nsteps = 5\n[optimizer]\ndecay = 'wsd'\ndecay_steps = 4.25"
+    )
+    for _ in range(2):  # The second start finds the first one's baseline, and no checkpoint.
+        shutil.rmtree(tmp_path / "run/checkpoints", ignore_errors=True)
+        assert command("--from", folder, "--config", path, "--out", tmp_path / "run") == 0
+    phase = RunFolder(tmp_path / "run").read_record().config
+    assert (phase.data, phase.train) == (config.data, config.train.replace(steps=5))
+    assert phase.model.attention.rope.scaling.factor == 2
+    baseline, step = metrics(tmp_path / "run")
+    assert (baseline["step"], step["learning_rate"]) == (4, pytest.approx(config.optimizer.lr))
 
 
 def test_epochs_set_the_length_and_a_dry_run_shows_it(data, tmp_path, capsys):

@@ -21,6 +21,7 @@ _ALWAYS_NESTED = (
     *("messages", "conversations", "conversation"),
     *("history", "tools", "chat_template_kwargs"),
 )
+_NUMPY_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': .*\}\s+\{'", re.DOTALL)
 _MESSAGE_LIST = re.compile(r"""\[\s*\{.*["'](role|from)["']\s*:.*\}\s*\]""", re.DOTALL)
 
 
@@ -102,7 +103,7 @@ def _value(name: str, cell: str, wanted: Collection[str], where: str) -> Any:
                 value = ast.literal_eval(cell.strip())
         return json.loads(json.dumps(value, ensure_ascii=False).encode())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if name not in _ALWAYS_NESTED:
+        if name not in _ALWAYS_NESTED and not _NUMPY_MESSAGES.match(cell):
             return cell
         raise InputError(
             f'{where}: "{name}" is not JSON; write it with json.dumps, '

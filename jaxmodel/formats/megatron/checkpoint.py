@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmodel.config import AttentionConfig, ModelConfig, MoEConfig
 from jaxmodel.formats import pickles
+from jaxmodel.formats.adapting import resized
 from jaxmodel.formats.assets import read_assets
 from jaxmodel.formats.megatron import names, rank_files, rewrites, saved_args, torch_dist
 from jaxmodel.formats.megatron.experts import Form, Placement
@@ -25,7 +26,6 @@ from jaxmodel.formats.megatron.model import branches_of, read_model
 from jaxmodel.formats.megatron.rank_files import RankFiles
 from jaxmodel.formats.megatron.stacks import MAMBA_SPECS, Trainer, is_gpt_stack, mamba_trainer
 from jaxmodel.formats.megatron.torch_dist import METADATA, DistributedFiles
-from jaxmodel.formats.megatron.vocabulary import resized
 from jaxmodel.formats.megatron.writer import PADDING_ROWS, TRACKER, Layout, write_ranks
 from jaxmodel.formats.namemap import Read, without_tied_head
 from jaxmodel.formats.stored import StoredModel

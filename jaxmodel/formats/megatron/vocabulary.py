@@ -1,16 +1,11 @@
 """What a launch needs from its tokenizer: its size, and the token that ends a document."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from jaxmodel.config.weights import vocabulary_specs
 from jaxmodel.formats.megatron.flags import Flags
-from jaxmodel.formats.stored import StoredModel
-from jaxmodel.support.errors import InputError, notice, require
+from jaxmodel.support.errors import InputError, require
 from jaxmodel.support.files import local_path, read_json
 
 _SENTENCEPIECE = ("Llama2Tokenizer", "GPTSentencePieceTokenizer", "SentencePieceTokenizer")
@@ -34,35 +29,6 @@ def padded_size(flags: Flags) -> int:
     size = flags.vocab_size or _vocabulary(flags, "--vocab-size").size
     multiple = flags.make_vocab_size_divisible_by * flags.tensor_model_parallel_size
     return -(-size // multiple) * multiple
-
-
-def resized(stored: StoredModel, size: int) -> StoredModel:
-    """The model with its vocabulary padded, or truncated, to `size`.
-
-    A new row is the mean of the others, so its logit is never the largest and its probability is
-    at most an even share. A row of zeros would win wherever the real logits are all negative.
-    """
-    padding = size - stored.config.vocab_size
-    if not padding:
-        return stored
-    if padding > 0:
-        notice(
-            f"the {stored.config.vocab_size} tokens are padded to {size} with copies of the mean "
-            "row, which take part in upstream's softmax"
-        )
-    specs = vocabulary_specs(stored.config)
-    by_token = {name for name, spec in specs.items() if spec.axes[0] == "vocab"}
-
-    def read(name: str) -> np.ndarray:
-        weight = stored.read(name)
-        if name not in by_token:
-            return weight
-        if padding < 0:
-            return weight[:size]
-        mean = weight.mean(0, dtype=np.float64, keepdims=True).astype(weight.dtype)
-        return np.concatenate([weight, mean.repeat(padding, 0)])
-
-    return dataclasses.replace(stored, config=stored.config.replace(vocab_size=size), read=read)
 
 
 def end_of_document(flags: Flags, text: str | None = None) -> int:

@@ -21,7 +21,7 @@ from jaxmodel.config import (
 from jaxmodel.config.base import Config
 from jaxmodel.config.fields import Size
 from jaxmodel.formats import pickles
-from jaxmodel.formats.adapting import adapted
+from jaxmodel.formats.adapting import adapted, resized
 from jaxmodel.formats.assets import write_assets
 from jaxmodel.formats.megatron import experts, names, rewrites, saved_args
 from jaxmodel.formats.megatron.experts import ExpertLayout, Form, Placement
@@ -42,7 +42,6 @@ from jaxmodel.formats.megatron.keys import (
 from jaxmodel.formats.megatron.model import branches_of
 from jaxmodel.formats.megatron.rank_files import RANK_FILE, rank_folder
 from jaxmodel.formats.megatron.stacks import Trainer
-from jaxmodel.formats.megatron.vocabulary import resized
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.formats.tensors import Tensors
 from jaxmodel.support.errors import notice, require

@@ -18,7 +18,7 @@ from jaxmodel.config.specs import Specs
 from jaxmodel.config.tuning import DOWN, UP
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.adapters import Adapter, Read
-from jaxmodel.formats.adapting import adapted
+from jaxmodel.formats.adapting import adapted, resized
 from jaxmodel.formats.assets import with_origin, write_assets
 from jaxmodel.formats.hf.export import Attempt
 from jaxmodel.formats.hf.family import HEAD
@@ -51,6 +51,8 @@ def write(stored: StoredModel, folder: Path, *, family: str | None = None) -> No
             "the model has no LoRA adapters to write as peft; name a run that was trained with "
             "--lora-rank, or write the whole model with --to hf"
         )
+    if adapter.base_config:
+        stored = resized(stored, adapter.base_config.vocab_size)
     chosen = family_of(stored, family)
     names = chosen.family.names
     links = names.map(chosen.config, fused=all_blocks(names, chosen.config))
@@ -114,7 +116,17 @@ def _kinds(modules: Iterable[str]) -> str:
 
 def _report(stored: StoredModel, adapter: Adapter, whole: list[str]) -> None:
     if whole:
-        notice(f"PEFT has no adapter for {_kinds(whole)}, so they are stored whole")
+        cause = (
+            "trained in full, or has no adapter in PEFT"
+            if adapter.replaced
+            else "has no adapter in PEFT"
+        )
+        notice(f"what {cause} is stored whole: {_kinds(whole)}")
+    if adapter.base is None:
+        notice(
+            "the adapter names no base: it fits only the weights that its training began with. "
+            "If those were a run's, convert that run with --to hf, and load the adapter on that"
+        )
     if any(name.startswith("mtp.") for name in (*adapter.scales, *adapter.replaced)):
         notice("transformers loads no multi-token prediction, so its adapters are left out")
     if base := adapter.base_config:

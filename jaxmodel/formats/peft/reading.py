@@ -83,6 +83,8 @@ def merged(stored: StoredModel, source: PathLike) -> StoredModel:
         base,
         read=lambda name: (reader if name in touched else base.read)(name),
         assets=with_tokenizer(base.assets, own) if own.get("tokenizer.json") else base.assets,
+        # A run's own adapter no longer says what changed, but its base must still be spared.
+        adapter=stored.adapter and dataclasses.replace(stored.adapter, scales={}),
     )
 
 

@@ -11,8 +11,8 @@ import torch
 import torch_bridge
 from jaxmodel.config import Mamba2Config, MoEConfig
 from jaxmodel.formats import open_model, write_model
+from jaxmodel.formats.adapting import resized
 from jaxmodel.formats.megatron import model_config, run_config
-from jaxmodel.formats.megatron.vocabulary import resized
 from jaxmodel.support.errors import InputError, Notice
 from tests.formats.families import logits
 from tests.formats.megatron.models import FLAGS, MODELS, assert_same_weights, drop_arguments, edit

@@ -47,7 +47,7 @@ def test_each_line_is_scored_on_its_own(folder, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "prompt,completion\nq,a\n", "CSV table"),
+        ("a.csv", "prompt,completion\nq,a\n", "line 2: perplexity scores text, not a chat"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.jsonl", '{"messages": [{"role": "assistant", "content": "a"}]}', "not a chat"),
     ],
