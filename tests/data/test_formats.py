@@ -93,7 +93,7 @@ def test_arrows_types_read_as_json_would(tmp_path):
         ("a.parquet", b"PAR1\x15\4\0", "cannot be read as Parquet"),
         ("a.arrow", b"", "cannot be read as Arrow"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

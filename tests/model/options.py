@@ -84,9 +84,10 @@ BRANCHES = {
             short_magnitude=0.9,
         ),
         {"window": 3, "gate": True, "qkv_bias": True},
-        {"kv_heads": None, "window": 5, "qkv_bias": True, "gate": True, "rope": None}
+        # No bias here: on keys that do not rotate, its gradient is zero, and all rounding.
+        {"kv_heads": None, "window": 5, "gate": True, "rope": None}
         | {"latent": {"kv_rank": 30, "rope_dim": 2, "norm": None}},
-        {"kv_heads": None, "latent": LATENT | {"norm": LAYER_NORM}}
+        {"kv_heads": None, "qkv_bias": True, "latent": LATENT | {"norm": LAYER_NORM}}
         | rope(kind="yarn", factor=4, original_length=16),
     ),
     "mlp": [MLPS[0] | SCALES, *MLPS[1:]],

@@ -29,6 +29,8 @@ KINDS = [
     HYBRID.mlp,
     HYBRID.moe.replace(latent=10),
 ]
+# At full strength, seven such layers turn half a float32 rounding into 6e-5 of a gradient.
+KINDS = [(k if isinstance(k, dict) else k.to_dict()) | {"output_scale": 0.2} for k in KINDS]
 EVERY_KIND = ModelConfig(hidden_size=24, vocab_size=44, layers=[{"branches": [k]} for k in KINDS])
 LORA = Tuning(lora=LoraConfig(rank=4, alpha=3))
 
@@ -91,7 +93,7 @@ def test_the_adapters_gradients_follow_from_the_merged_matrices(reference, mesh)
             down = weights[name + DOWN].reshape(*lead, -1, 4)
             up = weights[name + UP].reshape(*lead, 4, -1)
             for factor, want in ((DOWN, grad @ up.mT), (UP, down.mT @ grad)):
-                assert_close(found[name + factor].reshape(want.shape), want, 2e-4, name + factor)
+                assert_close(found[name + factor].reshape(want.shape), want, 1e-4, name + factor)
 
 
 def test_decoding_and_saving_take_the_adapters():

@@ -143,17 +143,17 @@ def test_a_pair_exports_one_weight_at_a_time_and_leaves_together(tmp_path):
     script = """import sys, time
 from jaxmodel.checkpoint import models
 from jaxmodel.formats import tensors
-to_stored, write_file = models.to_stored, tensors._write_file
+host_reader, write_file = models.host_reader, tensors.write_safetensors
 def watched(model):
-    stored = to_stored(model)
+    fetch = host_reader(model)
     def read(name):
         print("EVENT read", file=sys.stderr)
-        return stored.read(name)
-    return type(stored)(stored.config, read, stored.assets)
+        return fetch(name)
+    return read
 def write(*args):
     print("EVENT write", file=sys.stderr)
     return write_file(*args)
-models.to_stored, tensors._write_file = watched, write"""
+models.host_reader, tensors.write_safetensors = watched, write"""
     words = f"{TINY} --data-path {prefix} --save-interval 2 --tensor-model-parallel-size 2"
     out = tmp_path / "run"
     words, options = [*words.split(), "--enable-mg2hf-convert"], {"command": "pretrain"}
