@@ -15,7 +15,7 @@ from jaxmodel.config.specs import Specs
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.folders import open_model
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.support.errors import InputError, Notice
+from jaxmodel.support.errors import InputError, Notice, require
 
 
 def checksum(weight: np.ndarray) -> int:
@@ -23,10 +23,14 @@ def checksum(weight: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(weight, "<f4").data)
 
 
+def base_name(names: Sequence[str]) -> str:
+    """The absolute path, which comes last, if it exists. Otherwise the name that was given."""
+    return names[-1] if os.path.exists(names[-1]) else names[0]
+
+
 def open_base(names: Sequence[str]) -> StoredModel:
-    """The model at the absolute path, which comes last, or else under its first name."""
     with warnings.catch_warnings(action="ignore", category=Notice):
-        return open_model(names[-1] if os.path.exists(names[-1]) else names[0])
+        return open_model(base_name(names))
 
 
 class FrozenWeights:
@@ -36,17 +40,21 @@ class FrozenWeights:
         assert record.base
         self._folder, self._checksums = folder, record.base.checksums
         self.names = tuple(moved_to) or record.base.names
-        self._own = WeightReader(functools.partial(folder.frozen.reading, 0), record)
+        self._record = record
 
     def __call__(self, name: str) -> np.ndarray:
         if name not in self._checksums:
-            if not self._folder.frozen.steps():
-                raise InputError(f"{self._folder.frozen} has lost the frozen weights; restore it")
             return self._own(name)
         weight = self._base.read(name) if name in self._base_specs else None
         if weight is None or checksum(weight) != self._checksums[name]:
             raise self._refusal(f"{self.names[0]} is not that model, since its {name} differs")
         return weight
+
+    @functools.cached_property
+    def _own(self) -> WeightReader:
+        frozen = self._folder.frozen
+        require(frozen.steps(), f"{frozen} has lost the frozen weights; restore it")
+        return WeightReader(functools.partial(frozen.reading, 0), self._record)
 
     @functools.cached_property
     def _base(self) -> StoredModel:

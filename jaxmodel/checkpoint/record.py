@@ -135,6 +135,11 @@ class Record:
     kernels: Mapping[str, Any] | None = None
     base: Base | None = None
 
+    @property
+    def needs_base(self) -> bool:
+        """Whether some of the run's weights lie in a model outside its folder."""
+        return bool(self.base and self.base.checksums)
+
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], modified_time: Callable[[], float]) -> Self:
         """`modified_time` gives the time at which the file was last written."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jaxmodel.checkpoint.errors import CheckpointRemoved
-from jaxmodel.checkpoint.frozen import FrozenWeights
+from jaxmodel.checkpoint.frozen import FrozenWeights, base_name
 from jaxmodel.checkpoint.runs import RECORD, RunFolder
 from jaxmodel.checkpoint.weight_reader import WeightReader
 from jaxmodel.config import ModelConfig
@@ -54,8 +54,9 @@ def open_run(
     record = folder.read_record()
     model, assets = record.config.model, folder.read_assets()
     trained = WeightReader(functools.partial(folder.reading, folder.chosen_step(step)), record)
-    needs_base = record.base and record.base.checksums
-    require(base is None or needs_base, f"{folder} holds all its weights; leave out the base")
+    require(
+        base is None or record.needs_base, f"{folder} holds all its weights; leave out the base"
+    )
     if not record.base:
         return StoredModel(model, trained, assets)
     frozen = FrozenWeights(folder, record, [os.fspath(base)] if base else ())
@@ -65,15 +66,10 @@ def open_run(
         original = original.replace(vocab_size=record.base.vocab_size)
     adapter = dataclasses.replace(
         Adapter.of(specs, trained),
-        base=_lasting_name(frozen.names) if needs_base else None,
+        base=base_name(frozen.names) if record.needs_base else None,
         base_config=original,
     )
     return StoredModel(model, adapter.merged(frozen, specs), assets, adapter)
-
-
-def _lasting_name(names: tuple[str, ...]) -> str | None:
-    """A folder's absolute path, or a hub id."""
-    return next((name for name in reversed(names) if os.path.exists(name)), next(iter(names), None))
 
 
 def open_config(source: PathLike, **options: Any) -> tuple[str, ModelConfig]:

@@ -1,6 +1,7 @@
 """Between parsed arguments and the flags that the user typed."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 
@@ -12,3 +13,7 @@ def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 def flag_name(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def add_base_argument(add: Callable[..., argparse.Action]) -> None:
+    add("--base", metavar="MODEL", help="where the base model of a LoRA run has moved to")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.cli import runtime
-from jaxmodel.cli.arguments import given
+from jaxmodel.cli.arguments import add_base_argument, given
 from jaxmodel.cli.data_flags import add_columns_argument
 from jaxmodel.config import DataConfig, MeshConfig, RunConfig
 from jaxmodel.formats.run_paths import is_run
@@ -30,7 +30,7 @@ def _parser() -> Parser:
     generating.add_model_arguments(parser)
     add = parser.add_argument
     add("--step", type=positive_int, metavar="N", help="of a run's checkpoint (the newest)")
-    add("--base", metavar="MODEL", help="where the base model of a LoRA run has moved to")
+    add_base_argument(add)
     add("--adapter", metavar="FOLDER", help="a PEFT adapter for the model")
     add("--mesh", metavar="AXES", help="spread the work over devices: dp=2,tp=2")
     add("--batch-size", type=positive_int, metavar="N", help="rows at once; it changes no result")

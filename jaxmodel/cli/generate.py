@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jaxmodel.checkpoint.sources import open_source
 from jaxmodel.cli import runtime
+from jaxmodel.cli.arguments import add_base_argument
 from jaxmodel.config import MeshConfig
 from jaxmodel.terminal import generating
 from jaxmodel.terminal.console import Parser
@@ -18,7 +19,7 @@ def main(argv: Sequence[str]) -> None:
     generating.add_arguments(parser)
     parser.add_argument("--mesh", metavar="AXES", help="spread the model over devices: tp=2,ep=2")
     parser.add_argument("--adapter", metavar="FOLDER", help="a PEFT adapter to merge in")
-    parser.add_argument("--base", metavar="MODEL", help="where the base of a LoRA run has moved to")
+    add_base_argument(parser.add_argument)
     args = parser.parse_args(argv)
     sizes = MeshConfig.parse(args.mesh) if args.mesh else None
     runtime.prepare(sizes.devices if sizes else 1)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, get_args
 
-from jaxmodel.cli.arguments import given
+from jaxmodel.cli.arguments import add_base_argument, given
 from jaxmodel.formats.megatron.experts import Placement
 from jaxmodel.formats.megatron.model import Trainer
 from jaxmodel.terminal.console import positive_int
@@ -12,7 +12,7 @@ from jaxmodel.terminal.console import positive_int
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading").add_argument
     add("--step", type=positive_int, metavar="N", help="of a run's checkpoint (the newest)")
-    add("--base", metavar="MODEL", help="where the base model of a LoRA run has moved to")
+    add_base_argument(add)
     add("--adapter", metavar="FOLDER", help="a PEFT adapter to merge in")
     add("--activation", metavar="NAME", help="of a BlackMamba checkpoint's MLPs (gelu)")
     add = parser.add_argument_group("reading a Megatron checkpoint").add_argument

@@ -9,6 +9,7 @@ from typing import Any
 from jaxmodel.checkpoint.record import Record
 from jaxmodel.checkpoint.sources import open_config
 from jaxmodel.cli import runtime
+from jaxmodel.cli.arguments import add_base_argument
 from jaxmodel.cli.distributed import add_host_arguments, hosts_from
 from jaxmodel.cli.train_flags import add_setting_arguments, with_flags
 from jaxmodel.cli.train_phases import inherited, with_room
@@ -56,7 +57,7 @@ def _parser() -> Parser:
         help="go on from that run, with its step, moments and settings, as a new phase in --out",
     )
     add("--from-step", type=positive_int, metavar="N", help="of its checkpoint (the newest)")
-    add("--base", metavar="MODEL", help="where the base model of a LoRA run has moved to")
+    add_base_argument(add)
     add("--out", metavar="DIR", help="the run folder; may be gs://")
     add("--dry-run", action="store_true", help="print the settings and a sample, and stop")
 

@@ -71,10 +71,8 @@ def _check_memory(config: RunConfig, mesh: Mesh | None) -> None:
     """Refuse a run by a lower bound on its memory. The exact need is known after compiling."""
     model, train = config.model, config.train
     specs = config.tuning.apply(weight_specs(model)).values()
-    frozen, copies = (
-        4 if train.dtype == "float32" else 2,
-        3 if config.optimizer.name == "muon" else 4,
-    )
+    frozen = 4 if train.dtype == "float32" else 2
+    copies = 3 if config.optimizer.name == "muon" else 4
     state = sum(spec.size * (4 * copies if spec.trains else frozen) for spec in specs)
     require_room(state, mesh, "the weights, their gradients and Adam's moments")
     tokens = train.batch_size * train.seq_len

@@ -105,7 +105,7 @@ def run(
             point = find_start_point(
                 config, folder, None if load is None else RunFolder(load), initial, load_step
             )
-            has_base = point.record and point.record.base and point.record.base.checksums
+            has_base = point.record and point.record.needs_base
             require(base is None or has_base, "there is no run on a base model; leave out the base")
         require(len(set(multihost.all_gather(point.step))) == 1, NOT_SHARED)
         start, started = point.step, _start_time(point)
@@ -153,9 +153,16 @@ def run(
             return state
 
         stacks = resume.stacks_of(state.model)
-        record = Record(config, data.fingerprint, stacks, course.order, started, ancestor)
-        record = dataclasses.replace(
-            record, schedule_batch=course.schedule_batch, kernels=recorded, base=frozen
+        record = Record(
+            config,
+            data.fingerprint,
+            stacks,
+            course.order,
+            started,
+            ancestor,
+            course.schedule_batch,
+            kernels=recorded,
+            base=frozen,
         )
         signals = stack.enter_context(multihost.StopSignals(mesh))
         with writer.writing(record, data.assets, start if in_place else start - 1):

@@ -105,10 +105,8 @@ class Loop:
         self._durations = collections.deque[tuple[float, int]]()
         self._peak = peak_flops(mesh)
         self._evaluate = make_eval_step(self.config)
-        validates, skipped = (
-            self.data.valid is not None and train.eval_steps > 0,
-            set(train.skip_steps),
-        )
+        validates = self.data.valid is not None and train.eval_steps > 0
+        skipped = set(train.skip_steps)
         with contextlib.ExitStack() as stack:
             stream = self._training_batches(mesh)
             batch = next(stream)
