@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float, Float32, Int
 from torch import Tensor
 
 from torch_bridge.ops.elementwise import cast
-from torch_bridge.ops.scan import LEAST_EXPONENT, chunk_spans
+from torch_bridge.ops.scan import LEAST_EXPONENT, chunk_spans, span_ids
 
 _CHUNK, _NORM_EPS = 64, 1e-6
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 2**19, 2**24  # About the elements of one temporary.
@@ -37,10 +37,7 @@ def delta_scan(
     at_once = max(budget // (batch * heads * chunk * max(chunk, width, k.shape[3])), 1)
     outputs = []
     for span in chunk_spans(length, chunk, at_once):
-        ids = None
-        if segment_ids is not None:
-            before = max(span.start - 1, 0)
-            ids = torch.cat([segment_ids[:, before : before + 1], segment_ids[:, span]], 1)
+        ids = span_ids(segment_ids, span)
         operands = (part[:, span] for part in (q, k, v, log_decay, beta))
         y, state = _scan_chunks(*operands, state=state.float(), ids=ids, chunk=chunk)
         outputs.append(cast(y, v.dtype))

@@ -57,10 +57,7 @@ def mamba2_scan(
     at_once = max(budget // (batch * heads * max(chunk, width) * max(chunk, B.shape[3])), 1)
     outputs = []
     for span in chunk_spans(length, chunk, at_once):
-        ids = None
-        if segment_ids is not None:
-            before = max(span.start - 1, 0)
-            ids = torch.cat([segment_ids[:, before : before + 1], segment_ids[:, span]], 1)
+        ids = span_ids(segment_ids, span)
         operands = (part[:, span] for part in (x, step, B, C))
         y, state = _scan_chunks(*operands, A=A, state=state.float(), ids=ids, chunk=chunk)
         outputs.append(y)
@@ -72,6 +69,16 @@ def chunk_spans(length: int, chunk: int, at_once: int) -> list[slice]:
     """Slices of at most `at_once` whole chunks each, and then the partial chunk, if any."""
     edges = sorted({*range(0, length, chunk * at_once), length - length % chunk, length})
     return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+
+def span_ids(
+    segment_ids: Int[Tensor, "batch seq"] | None, span: slice
+) -> Int[Tensor, "batch 1+span"] | None:
+    """The ids of a span, after that of the token before it. A row's first token repeats its own."""
+    if segment_ids is None:
+        return None
+    before = max(span.start - 1, 0)
+    return torch.cat([segment_ids[:, before : before + 1], segment_ids[:, span]], 1)
 
 
 def _scan_chunks(
