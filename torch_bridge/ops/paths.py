@@ -12,23 +12,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_bridge.ops import attention, elementwise, experts, fused, limits
+from torch_bridge.ops import limits
 from torch_bridge.switches import KERNELS, PLAIN_VARIABLE, parse_plain
 
-PLAIN: dict[str, Callable[..., Any]] = {
-    "rms_norm": elementwise.rms_norm,
-    "add_rms_norm": elementwise.add_rms_norm,
-    "rotary": elementwise.rotary,
-    "swiglu": elementwise.swiglu,
-    "gelu": elementwise.gelu,
-    "prefill_attention": attention.attention,
-    "decode_attention": attention.attention,
-    "gating": experts.gating,
-    "permute": experts.permute,
-    "unpermute": experts.unpermute,
-    "grouped_matmul": experts.grouped_matmul,
-}
-"""The plain version of each fusable operator. `fused` and `limits` have a function of each name."""
+
+@dataclasses.dataclass
+class Operator:
+    """An operator with two paths, which take the same arguments and give the same results.
+
+    Attributes:
+        name: Its key in `switches.KERNELS`.
+        limits: Takes torch_npu's version and the arguments, and returns the limit that they break.
+        writes: The positions of the arguments that both paths update in place.
+        unproven: The fused path is taken only where it has proved right, and faster.
+    """
+
+    name: str
+    plain: Callable[..., Any]
+    fused: Callable[..., Any]
+    limits: Callable[..., str | None]
+    _: dataclasses.KW_ONLY
+    writes: tuple[int, ...] = ()
+    unproven: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,18 +66,18 @@ def find_ascend(device: torch.device) -> Ascend | None:
     )
 
 
-def why_not_fused(operator: str, ascend: Ascend | None, *args: Any) -> str | None:
+def why_not_fused(operator: Operator, ascend: Ascend | None, *args: Any) -> str | None:
     """Why this call cannot be fused, or None if it can. It reads no tensor's values."""
     if ascend is None:
         return "the device is not an NPU"
     if ascend.version < limits.OLDEST:
         return f"torch_npu is older than {'.'.join(map(str, limits.OLDEST))}"
-    if KERNELS[operator] not in ascend.kernels:
-        return f"this torch_npu has no {KERNELS[operator]}"
+    if KERNELS[operator.name] not in ascend.kernels:
+        return f"this torch_npu has no {KERNELS[operator.name]}"
     return (
         limits.chip(ascend.soc)
         or limits.tensors(*(arg for arg in args if isinstance(arg, Tensor)))
-        or getattr(limits, operator)(ascend.version, *args)
+        or operator.limits(ascend.version, *args)
     )
 
 
@@ -106,10 +111,10 @@ class Dispatcher:
             for path in self.paths()
         )
 
-    def _run(self, operator: str, *args: Any) -> Any:
-        if operator in self.plain:
+    def _run(self, operator: Operator, *args: Any) -> Any:
+        if operator.name in self.plain:
             reason = "switched off"
         else:
             reason = why_not_fused(operator, find_ascend(args[0].device), *args) or ""
-        self._calls[operator, reason] += 1
-        return PLAIN[operator](*args) if reason else getattr(fused, operator)(*args)
+        self._calls[operator.name, reason] += 1
+        return operator.plain(*args) if reason else operator.fused(*args)

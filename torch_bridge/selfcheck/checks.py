@@ -17,9 +17,11 @@ from torch import Tensor
 
 from jaxmodel.support.progress import track
 from jaxmodel.support.version import __version__
-from torch_bridge.ops import Operators, fused, paths
+from torch_bridge.ops import Operators, paths
+from torch_bridge.ops.table import FUSABLE
 from torch_bridge.selfcheck.report import Check, Report, Run
-from torch_bridge.selfcheck.samples import Sample, samples
+from torch_bridge.selfcheck.samples import samples
+from torch_bridge.selfcheck.samples.base import Sample
 from torch_bridge.switches import KERNELS
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-5, "float16": 2**-8}
@@ -36,7 +38,9 @@ def selfcheck(device: torch.device, *, dtypes: Iterable[str], repeats: int) -> R
 
 def _check(sample: Sample, dtype: str, device: torch.device, repeats: int) -> Check:
     name = sample.operator
-    plain_function = paths.PLAIN.get(name) or getattr(Operators(plain="all"), name)
+    plain_function = (
+        FUSABLE[name].plain if name in FUSABLE else getattr(Operators(plain="all"), name)
+    )
 
     def bind(function: Callable[..., Any], move: Callable[[Tensor], Tensor]) -> functools.partial:
         def moved(value: Any) -> Any:
@@ -59,10 +63,10 @@ def _check(sample: Sample, dtype: str, device: torch.device, repeats: int) -> Ch
     if name not in KERNELS:
         reason: str | None = "Ascend has no kernel for it"
     else:
-        reason = paths.why_not_fused(name, paths.find_ascend(device), *plain_call.args)
+        reason = paths.why_not_fused(FUSABLE[name], paths.find_ascend(device), *plain_call.args)
     if reason:
         return Check(name, sample.label, dtype, plain, None, reason)
-    fused_call = functools.partial(getattr(fused, name), *plain_call.args)
+    fused_call = functools.partial(FUSABLE[name].fused, *plain_call.args)
     return Check(name, sample.label, dtype, plain, run(fused_call, plain_result)[0], None)
 
 

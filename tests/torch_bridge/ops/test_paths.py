@@ -8,8 +8,9 @@ import torch
 from jaxmodel.support.errors import InputError
 from tests.helpers import assert_close
 from tests.torch_bridge.npu.models import A2
-from torch_bridge.ops import Operators, fused
+from torch_bridge.ops import Operators
 from torch_bridge.ops.paths import why_not_fused
+from torch_bridge.ops.table import FUSABLE
 from torch_bridge.switches import PLAIN_VARIABLE
 
 
@@ -76,8 +77,8 @@ EDGES = [
 
 @pytest.mark.parametrize(("inside", "outside", "reason"), EDGES)
 def test_a_call_is_fused_up_to_each_documented_limit(inside, outside, reason):
-    assert why_not_fused(inside[0], A2, *inside[1:]) is None
-    assert reason in why_not_fused(outside[0], A2, *outside[1:])
+    assert why_not_fused(FUSABLE[inside[0]], A2, *inside[1:]) is None
+    assert reason in why_not_fused(FUSABLE[outside[0]], A2, *outside[1:])
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_a_call_is_fused_up_to_each_documented_limit(inside, outside, reason):
     ],
 )
 def test_chip_and_version_decide_too(changes, call, reason):
-    found = why_not_fused(call[0], dataclasses.replace(A2, **changes), *call[1:])
+    found = why_not_fused(FUSABLE[call[0]], dataclasses.replace(A2, **changes), *call[1:])
     assert found is None if reason is None else reason in found
 
 
@@ -138,4 +139,4 @@ def test_a_misspelt_switch_is_refused(monkeypatch):
 )
 def test_swiglu_joins_any_two_tensors(halves, ascend):
     gate, up = halves(torch.randn(3, 4, 12))
-    assert_close(fused.swiglu(gate, up), gate * gate.sigmoid() * up)
+    assert_close(FUSABLE["swiglu"].fused(gate, up), gate * gate.sigmoid() * up)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import assert_close, upstream
 from torch_bridge.ops import Operators, attention, experts, top_k
-from torch_bridge.selfcheck.samples import visible_keys
+from torch_bridge.selfcheck.samples.attention import visible_keys
 
 CASES, TENSORS = upstream("mamba2")[0]["cases"], upstream("mamba2")[1]
 RENAMED = {"initial_states": "initial_state", "seq_idx": "segment_ids", "x_t": "x"}

@@ -7,7 +7,8 @@ import torch
 
 from tests.torch_bridge.ops.test_fused import changed, plant
 from torch_bridge.cli.main import main
-from torch_bridge.ops import Operators, paths
+from torch_bridge.ops import Operators
+from torch_bridge.ops.table import FUSABLE, operator_names
 from torch_bridge.selfcheck import checks
 from torch_bridge.selfcheck.samples import samples
 from torch_bridge.switches import KERNELS, PLAIN_VARIABLE
@@ -76,7 +77,7 @@ def test_a_faulty_kernel_gets_its_switch(operator, dtype, fault, ascend, only, c
 def test_a_faulty_plain_operator_gets_no_switch(ascend, only, capsys, monkeypatch):
     only("swiglu", "mamba1_step")
     step = Operators.mamba1_step
-    monkeypatch.setitem(paths.PLAIN, "swiglu", lambda gate, up: gate * gate.element_size())
+    monkeypatch.setattr(FUSABLE["swiglu"], "plain", lambda gate, up: gate * gate.element_size())
     monkeypatch.setattr(
         Operators, "mamba1_step", lambda _, x, *rest: step(x[: x.itemsize - 1], *rest)
     )
@@ -85,10 +86,10 @@ def test_a_faulty_plain_operator_gets_no_switch(ascend, only, capsys, monkeypatc
     assert text.endswith("no switch avoids: mamba1_step, swiglu\n")
 
 
-def test_an_operator_without_a_sample_is_an_error(monkeypatch):
-    monkeypatch.setattr(Operators, "running_sum", staticmethod(torch.cumsum), raising=False)
-    with pytest.raises(NotImplementedError, match="add a sample of running_sum"):
-        samples(torch.bfloat16)
+def test_every_operator_has_a_sample_and_a_switch():
+    found = samples(torch.float32) + samples(torch.bfloat16)
+    assert {sample.operator for sample in found} == operator_names()
+    assert FUSABLE.keys() == KERNELS.keys()
 
 
 def test_a_missing_npu_is_bad_input(capsys):

@@ -1,0 +1,104 @@
+"""Sorting rows by expert, and the grouped matmul."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from torch_bridge.ops import experts
+from torch_bridge.ops.limits import Version, first_broken
+from torch_bridge.ops.paths import Dispatcher, Operator
+
+
+class ExpertOperators(Dispatcher):
+    count_rows = staticmethod(experts.count_rows)
+
+    def permute(
+        self, x: Float[Tensor, "tokens width"], chosen: Int[Tensor, "tokens k"]
+    ) -> tuple[Float[Tensor, "tokens*k width"], Int[Tensor, " tokens*k"]]:
+        """A row for each choice, sorted by expert, and the indices that `unpermute` needs.
+
+        Choice j of token t is row `row_indices[t * k + j]`. Within an expert, any order may occur.
+        """
+        return self._run(PERMUTE, x, chosen)
+
+    def unpermute(
+        self,
+        rows: Float[Tensor, "tokens*k width"],
+        row_indices: Int[Tensor, " tokens*k"],
+        gates: Float[Tensor, "tokens k"],
+    ) -> Float[Tensor, "tokens width"]:
+        """Each token's rows, weighted by its gates and summed."""
+        return self._run(UNPERMUTE, rows, row_indices, gates)
+
+    def grouped_matmul(
+        self,
+        x: Float[Tensor, "rows inputs"],
+        weights: Float[Tensor, "experts inputs outputs"],
+        counts: Int[Tensor, " experts"],
+    ) -> Float[Tensor, "rows outputs"]:
+        """Each expert's rows times its matrix. `counts` must sum to the number of rows."""
+        return self._run(GROUPED_MATMUL, x, weights, counts)
+
+
+def _permutation_limits(version: Version, x: Tensor, choices: Tensor) -> str | None:
+    return first_broken(
+        (
+            x.dtype == torch.bfloat16 or version >= (2, 13),
+            "before torch_npu 2.13, only bfloat16 is known to work",
+        ),
+        (choices.shape[1] <= 512, "k > 512"),
+        (choices.numel() < 16_777_215, "16777215 rows or more"),
+    )
+
+
+def _fused_permute(x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.npu.npu_moe_token_permute(x, chosen)
+
+
+def _permute_limits(version: Version, x: Tensor, chosen: Tensor) -> str | None:
+    return _permutation_limits(version, x, chosen)
+
+
+PERMUTE = Operator("permute", experts.permute, _fused_permute, _permute_limits)
+
+
+def _fused_unpermute(rows: Tensor, row_indices: Tensor, gates: Tensor) -> Tensor:
+    return torch.ops.npu.npu_moe_token_unpermute(
+        rows, row_indices.int(), probs=gates.to(rows.dtype)
+    )
+
+
+def _unpermute_limits(
+    version: Version, rows: Tensor, row_indices: Tensor, gates: Tensor
+) -> str | None:
+    return _permutation_limits(version, rows, gates)
+
+
+UNPERMUTE = Operator("unpermute", experts.unpermute, _fused_unpermute, _unpermute_limits)
+
+
+def _fused_grouped_matmul(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    # group_list_type 1 means rows for each expert; the default means running totals.
+    return torch.ops.npu.npu_grouped_matmul(
+        [x.contiguous()],
+        [weights],
+        group_list=counts.long(),
+        split_item=2,
+        group_type=0,
+        group_list_type=1,
+    )[0]
+
+
+def _grouped_matmul_limits(
+    version: Version, x: Tensor, weights: Tensor, counts: Tensor
+) -> str | None:
+    return first_broken(
+        (x.dtype == weights.dtype, "rows and weights differ in type"),
+        (1 < len(weights) <= 1024, "the kernel takes from 2 to 1024 experts"),
+        (max(weights.shape[1:]) < 65_536, "a matrix has a side of 65536 or more"),
+    )
+
+
+GROUPED_MATMUL = Operator(
+    "grouped_matmul", experts.grouped_matmul, _fused_grouped_matmul, _grouped_matmul_limits
+)
