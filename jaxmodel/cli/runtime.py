@@ -38,7 +38,8 @@ def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
 
     import jax
 
-    _enable_compilation_cache()
+    from jaxmodel.sharding.mesh import can_reload_programs
+
     local = devices
     if hosts is not None:
         connect(hosts)
@@ -50,6 +51,8 @@ def prepare(devices: int = 1, *, hosts: Hosts | None = None) -> None:
             jax.config.update("jax_num_cpu_devices", local)
     if jax.default_backend() == "cpu" and 1 < devices <= jax.device_count():
         say(f"simulating {devices} devices on the CPU")
+    if can_reload_programs(jax.default_backend(), max(devices, jax.process_count())):
+        _enable_compilation_cache()
     if hosts is not None:
         from jaxmodel.train.multihost import all_gather
 

@@ -90,3 +90,12 @@ def target_platform(mesh: Mesh | None) -> str:
     if isinstance(mesh, AbstractMesh):
         return mesh.abstract_device.platform if mesh.abstract_device else jax.default_backend()
     return mesh.devices.flat[0].platform
+
+
+def can_reload_programs(platform: str, devices: int) -> bool:
+    """Whether a program for these devices may come from the compilation cache.
+
+    A CPU program that is loaded from disk (jaxlib 0.10.2) no longer orders the collectives inside
+    a loop against those outside it. Its devices can then wait in different ones for ever.
+    """
+    return platform != "cpu" or devices == 1

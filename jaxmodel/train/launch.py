@@ -20,6 +20,7 @@ from jaxmodel.formats.run_paths import is_run
 from jaxmodel.formats.stored import Assets, StoredModel
 from jaxmodel.model import Model
 from jaxmodel.ops.rankings import following
+from jaxmodel.sharding.mesh import can_reload_programs, target_platform
 from jaxmodel.support.errors import import_extra, notice, require
 from jaxmodel.support.files import PathLike
 from jaxmodel.train import checks, metrics, multihost, resume
@@ -168,7 +169,9 @@ def run(
         with writer.writing(record, data.assets, start if in_place else start - 1):
             if frozen and not in_place:
                 writer.save_frozen(resume.own_frozen_arrays(state.model, frozen), stacks)
-            if folder and keep_compiled:
+            if mesh and not can_reload_programs(target_platform(mesh), mesh.size):
+                stack.enter_context(compilation_cache_in(None))
+            elif folder and keep_compiled:
                 stack.enter_context(compilation_cache_in(folder.path / "compiled"))
             place = f", from step {start} of {source}, at sample {course.order.consumed(start)}"
             multihost.say_once(

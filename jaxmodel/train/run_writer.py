@@ -28,13 +28,15 @@ NOT_SHARED = "the processes do not see the same run folder; use a shared disk, o
 
 
 @contextlib.contextmanager
-def compilation_cache_in(folder: epath.Path) -> Iterator[None]:
+def compilation_cache_in(folder: epath.Path | None) -> Iterator[None]:
+    """Keep compiled programs in this folder or, with None, nowhere."""
+
     def set_folder(path: str | None) -> None:
         jax.config.update("jax_compilation_cache_dir", path)
         compilation_cache.reset_cache()
 
     before = jax.config.values["jax_compilation_cache_dir"]
-    set_folder(os.fspath(folder))
+    set_folder(folder and os.fspath(folder))
     try:
         yield
     finally:

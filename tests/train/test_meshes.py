@@ -12,6 +12,7 @@ from jaxmodel import formats
 from jaxmodel.checkpoint.runs import RunFolder
 from jaxmodel.config import MeshConfig
 from jaxmodel.train import run
+from jaxmodel.train.run_writer import compilation_cache_in
 from tests.cli.test_pretrain import TINY
 from tests.data.helpers import write_pair
 from tests.helpers import assert_close, random_stored
@@ -69,6 +70,15 @@ def test_a_mesh_trains_like_one_device(config, initial, one_device, tmp_path, me
     assert_agree(tmp_path, one_device)
 
 
+@pytest.mark.parametrize(("mesh", "kept"), [({}, 1), ({"dp": 2}, 0)])
+def test_only_one_cpu_device_keeps_its_compiled_step(documents, tmp_path, mesh, kept):
+    """A step for several, loaded from disk, can deadlock, as that for `ep=8` above does."""
+    with compilation_cache_in(tmp_path / "own"):
+        run(run_config(documents, mesh=mesh, steps=1), tmp_path / "run", keep_compiled=True)
+    assert len(list(tmp_path.glob("run/compiled/*train_step*"))) == kept
+    assert not list(tmp_path.glob("own/*train_step*"))
+
+
 def start_pair(*words, outs, flag="--out", **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -107,7 +117,7 @@ def wait_for_steps(pair, out, count):
         time.sleep(0.02)
 
 
-def test_a_pair_stops_together_compiles_once_and_names_a_dead_peer(documents, tmp_path):
+def test_a_pair_stops_together_and_names_a_dead_peer(documents, tmp_path):
     config = run_config(
         documents, mesh={"fsdp": 2}, steps=5000, save_every=5000, eval_steps=1, eval_every=1
     )
@@ -116,7 +126,7 @@ def test_a_pair_stops_together_compiles_once_and_names_a_dead_peer(documents, tm
     def start(home):
         # New hosts, whose own cache folders are empty.
         script = "import os; del os.environ['JAX_COMPILATION_CACHE_DIR']"
-        env = {"XDG_CACHE_HOME": str(tmp_path / home), "JAX_DEBUG_LOG_MODULES": "jax._src.compiler"}
+        env = {"XDG_CACHE_HOME": str(tmp_path / home)}
         return start_pair("--config", toml, outs=[out, out], script=script, env=env)
 
     pair = start("first")
@@ -133,9 +143,7 @@ def test_a_pair_stops_together_compiles_once_and_names_a_dead_peer(documents, tm
     first, _ = finish(pair[0], 1), finish(pair[1], -9)
     assert "Traceback" not in first
     assert re.search(f"error: another process has stopped.*checkpoint of step {saved}", first)
-    # On a CPU, unlike a TPU or GPU, each process has its own key, and JAX stores only the first's.
-    assert "cache hit for 'jit__train_step'" in first
-    assert not list(tmp_path.glob("*/jaxmodel/xla/*train_step*"))
+    assert not list(tmp_path.rglob("*train_step*"))
 
 
 def test_a_pair_exports_one_weight_at_a_time_and_leaves_together(tmp_path):
