@@ -6,29 +6,31 @@ from typing import Any, Literal, NamedTuple, Self, cast
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from jaxmodel.config.sampling import Sampling
-from jaxmodel.config.weights import vocabulary_specs, weight_specs
+from jaxmodel.config.weights import vocabulary_specs
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.support.errors import InputError, notice
+from jaxmodel.support.errors import InputError, notice, suggestion
 from jaxmodel.support.memory import host_memory, require_memory
 from torch_bridge import generation
 from torch_bridge.cache import Cache
 from torch_bridge.device import memory_errors, usable_device
 from torch_bridge.layers.base import Aux, Hidden, scaled
 from torch_bridge.layers.call import Call
-from torch_bridge.layers.linear import Linear
+from torch_bridge.layers.linear import Linear, as_floats, look_up
 from torch_bridge.layers.source import WeightSource
 from torch_bridge.layers.stack import MTPBlock, Stack
+from torch_bridge.layers.weights import WeightedModule
 from torch_bridge.ops import Operators
 from torch_bridge.ranks import Ranks
-from torch_bridge.switches import PREFILL_CHUNK
+from torch_bridge.switches import PREFILL_CHUNK, QUANTIZATIONS
 from torch_bridge.tensors import compute_dtype, to_array, to_tensor
 
-_MEMORY_ADVICE = "use a 16-bit dtype, or spread the experts over more devices with torchrun"
+_MEMORY_ADVICE = (
+    "use a 16-bit dtype or --quantize int8, or spread the model over more devices with torchrun"
+)
 
 
 class Output(NamedTuple):
@@ -57,12 +59,15 @@ class Model(Stack):
 
     Parameters have the names and shapes of the JAX model's weights. They start without
     gradients; `requires_grad_()` switches those on. Dropout, jitter and Sinkhorn never apply.
+
+    Attributes:
+        quantize: "int8" if it was loaded so, and otherwise None.
     """
 
     def __init__(self, source: WeightSource) -> None:
         config = source.config
-        super().__init__(source, config.stack, vocabulary_specs(config))
-        self.assets, self._ranks = source.stored.assets, source.ranks
+        super().__init__(source.for_vocabulary(), config.stack, vocabulary_specs(config))
+        self.assets, self.quantize = source.stored.assets, "int8" if source.int8 else None
         blocks = range(config.mtp.blocks if config.mtp else 0)
         self.mtp = nn.ModuleList(MTPBlock(source.child(f"mtp.{index}")) for index in blocks)
         head = "embedding" if config.tied_head else "head"
@@ -76,16 +81,20 @@ class Model(Stack):
         *,
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "float32",
+        quantize: str | None = None,
         plain: str | tuple[str, ...] = (),
         group: "dist.ProcessGroup | None" = None,
     ) -> Self:
         """Read the weights onto a device. The options are those of `torch_bridge.load`."""
         ops, ranks, dtype = Operators(plain=plain), Ranks.of(group), compute_dtype(dtype)
-        specs = weight_specs(stored.config).values()
-        experts = [ranks.experts(spec.shape[0]) for spec in specs if spec.per_expert]
-        if ranks.count > 1 and not experts:
-            notice(f"the model has no experts, so each of the {ranks.count} ranks holds all of it")
-        source = WeightSource(stored, usable_device(device), dtype, ops, ranks)
+        if quantize is not None and quantize not in QUANTIZATIONS:
+            raise InputError(f"quantize must be None or one of {QUANTIZATIONS}, not {quantize!r}")
+        source = WeightSource(stored, usable_device(device), dtype, ops, ranks, quantize == "int8")
+        if ranks.count > 1 and (whole := source.whole_parts()):
+            notice(
+                f"{ranks.count} ranks do not divide {'; '.join(whole)}. Each holds all of that, "
+                "so another number of ranks may need less memory"
+            )
         if source.device.type == "cpu":  # There, running out ends the process with no error.
             require_memory(source.total_bytes(), host_memory(), "the weights", _MEMORY_ADVICE)
         # HCCL connects at the first collective of each kind, and soon gives up on a late rank. So
@@ -98,14 +107,32 @@ class Model(Stack):
 
     def to_stored(self) -> StoredModel:
         """The weights as every format takes them, in the types that they have here."""
-        if self._ranks.count > 1:
-            raise InputError("this rank holds only some experts; load without a group to save")
+        if self.ranks.count > 1:
+            raise InputError(
+                "this rank holds only some experts, heads or widths; load without a group to save"
+            )
+        if self.quantize:
+            raise InputError("no format stores int8 weights; load without quantize to save")
         weights = self.weights()
         return StoredModel(self.config, lambda name: to_array(weights[name]), self.assets)
 
     def weights(self) -> dict[str, nn.Parameter]:
-        """Every parameter by its name in a model folder. Changing one changes the model."""
+        """Every parameter by its name in a model folder. Changing one changes the model.
+
+        With a group, they are this rank's parts. In int8, see `float_weight`.
+        """
         return dict(self.named_parameters())
+
+    def float_weight(self, name: str) -> Tensor:
+        """A float32 copy of one of `weights()`. In int8, that is its values times their scales."""
+        path, _, leaf = name.rpartition(".")
+        try:
+            self.get_parameter(name)
+        except AttributeError:
+            raise InputError(
+                f"the model has no weight {name!r}; {suggestion(name, self.weights())}"
+            ) from None
+        return as_floats(cast(WeightedModule, self.get_submodule(path)), leaf)
 
     @property
     def device(self) -> torch.device:
@@ -215,6 +242,7 @@ class Model(Stack):
         stop_tokens: Sequence[int] = (),
         prefill_chunk: int = PREFILL_CHUNK,
         on_token: Callable[[np.ndarray], None] | None = None,
+        graph: bool = True,
     ) -> Int[Tensor, "batch total"]:
         """The prompts followed by new tokens: greedy, or sampled if `temperature` is above 0.
 
@@ -224,7 +252,8 @@ class Model(Stack):
         A row that has produced one of `stop_tokens` repeats it, and generation ends when all rows
         have. Prompts are read `prefill_chunk` tokens at a time, which bounds the memory.
         `on_token` is called with each step's tokens as they come. The result is on the device
-        of `tokens`.
+        of `tokens`. On an NPU or a GPU the decode steps are replayed as a graph, unless `graph`
+        is false.
         """
         sampling = Sampling(
             max_new_tokens=max_new_tokens,
@@ -236,20 +265,26 @@ class Model(Stack):
             stop_tokens=tuple(stop_tokens),
             prefill_chunk=prefill_chunk,
         )
-        decoder = generation.Decoder(
+        prompts = to_tensor(tokens)
+        return generation.generate(self._decoder(), prompts, mask, sampling, on_token, graph=graph)
+
+    def _decoder(self) -> generation.Decoder:
+        return generation.Decoder(
             config=self.config,
             device=self.device,
             dtype=self.dtype,
-            ranks=self._ranks,
+            ranks=self.ranks,
             init_cache=self.init_cache,
             feed=self._feed,
             project=self.project,
+            module=self,
         )
-        return generation.generate(decoder, to_tensor(tokens), mask, sampling, on_token)
 
-    def _feed(self, tokens: Tensor, mask: Any, cache: Cache) -> Float[Tensor, "batch hidden"]:
+    def _feed(
+        self, tokens: Tensor, mask: Any, cache: Cache, **options: Any
+    ) -> Float[Tensor, "batch hidden"]:
         """Add tokens that are known to be valid to the cache, and give the last hidden state."""
-        call = self._call(self, tokens, cache, mask)
+        call = self._call(self, tokens, cache, mask, **options)
         return self.run_layers(self._embed(tokens, call), call, cache, {}, last=True)[:, 0]
 
     def _call(
@@ -284,9 +319,10 @@ class Model(Stack):
 
     def _embed(self, tokens: Tensor, call: Call, ahead: int = 0) -> Hidden:
         tokens = call.compact(tokens.to(self.device))
-        x = scaled(F.embedding(tokens, self.params["embedding"]), self.config.embedding_scale)
+        x = scaled(look_up(self, "embedding", tokens), self.config.embedding_scale)
         if not self.config.learned_positions:
             return x
-        table = self.params["positions"]
-        # Only padding and the last drafts can lie past the table.
-        return x + F.embedding((call.positions + ahead).clamp(0, len(table) - 1), table)
+        last = (
+            len(self.params["positions"]) - 1
+        )  # Only padding and the last drafts can lie past it.
+        return x + look_up(self, "positions", (call.positions + ahead).clamp(0, last))

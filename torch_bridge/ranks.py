@@ -1,7 +1,7 @@
-"""Experts spread over the processes of a `torchrun` job.
+"""The processes that share a model, and the collectives between them.
 
-Every rank runs the same tokens through the same model, except that it holds only its own range
-of each layer's experts. One all-reduce for each layer of experts adds up the ranks' parts.
+Every rank runs the same tokens, and holds its own part of each branch and of the vocabulary. An
+all-reduce adds up the parts of a branch's output, so the hidden states are whole on every rank.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
 
 @dataclasses.dataclass(frozen=True)
 class Ranks:
-    """This process's rank, among the `count` that share the experts."""
+    """This process's rank, among the `count` that share the model."""
 
     index: int = 0
     count: int = 1
@@ -33,19 +33,25 @@ class Ranks:
             cls() if group is None else cls(dist.get_rank(group), dist.get_world_size(group), group)
         )
 
-    def experts(self, total: int) -> range:
-        """The experts that this rank holds. The ranges differ in length by at most one."""
-        if total < self.count:
-            raise InputError(f"{self.count} ranks cannot share {total} experts; start fewer ranks")
-        return range(self.index * total // self.count, (self.index + 1) * total // self.count)
-
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of the ranks' tensors, added in float32."""
-        if x.requires_grad:
-            raise InputError("gradients do not cross ranks; call the model under torch.no_grad()")
-        total = x.float()
+        """The sum of the ranks' tensors, added in float32. It may overwrite `x`."""
+        _require_no_gradient(x)
+        total = x.float().contiguous()
         dist.all_reduce(total, group=self.group)
         return total.to(x.dtype)
+
+    def maximum(self, x: Tensor) -> Tensor:
+        """The largest of the ranks' values for each entry. It may overwrite `x`."""
+        x = x.contiguous()
+        dist.all_reduce(x, op=dist.ReduceOp.MAX, group=self.group)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """The ranks' tensors, joined along the last axis."""
+        _require_no_gradient(x)
+        parts = [x.new_empty(x.shape) for _ in range(self.count)]
+        dist.all_gather(parts, x.contiguous(), group=self.group)
+        return torch.cat(parts, -1)
 
     def barrier(self, device: torch.device) -> None:
         """Wait on the host until every rank is here."""
@@ -57,6 +63,11 @@ class Ranks:
         if self.count > 1:
             dist.broadcast(tokens, group=self.group, group_src=0)
         return tokens
+
+
+def _require_no_gradient(x: Tensor) -> None:
+    if x.requires_grad:
+        raise InputError("gradients do not cross ranks; call the model under torch.no_grad()")
 
 
 @contextlib.contextmanager

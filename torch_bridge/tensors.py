@@ -36,6 +36,15 @@ def to_tensor(value: Any) -> Tensor:
         ) from None
 
 
+def view_as_tensor(array: np.ndarray) -> Tensor:
+    """An array of floats as a tensor on the same memory, where PyTorch allows that."""
+    if not (array.flags.writeable and array.flags.aligned) or min(array.strides) < 0:
+        array = np.array(array)
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
 def to_array(tensor: Tensor) -> np.ndarray:
     """A row-major copy on the host."""
     tensor = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)

@@ -30,6 +30,7 @@ from jaxmodel.config.specs import WeightSpec
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.adapters import Read
 from jaxmodel.formats.dtypes import DTYPES
+from jaxmodel.formats.stored import PartReader, Slices
 from jaxmodel.formats.tensors import Shape, Tensors
 from jaxmodel.support.errors import InputError
 
@@ -179,7 +180,14 @@ class NameMap:
             sections = [self._section(link, name, tensors) for link in self._links_of[name]]
             return _joined([s[None] for s in sections], 0).reshape(self._specs[name].shape)
 
-        return read
+        def part(name: str, slices: Slices) -> np.ndarray:
+            links, shape = self._links_of[name], self._specs[name].shape
+            if links[0].expert is None:
+                return self._section(links[0], name, tensors).reshape(shape)[slices]
+            experts = [self._section(link, name, tensors) for link in links[slices[0]]]
+            return _stacked([expert.reshape(shape[1:])[slices[1:]] for expert in experts])
+
+        return PartReader(read, part)
 
     def tensors(self, read: Read) -> Tensors:
         """Their tensors, each made when it is read."""
@@ -248,6 +256,13 @@ def _joined(arrays: list[np.ndarray], axis: int) -> np.ndarray:
     bits = f"u{joined.itemsize}"
     np.concatenate([array.view(bits) for array in arrays], axis, out=joined.view(bits))
     return joined
+
+
+def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
+    """A stack in which column-major matrices stay so, since transposing is the slow part."""
+    if arrays[0].ndim == 2 and arrays[0].strides[0] < arrays[0].strides[1]:
+        return _joined([array.T[None] for array in arrays], 0).swapaxes(1, 2)
+    return _joined([array[None] for array in arrays], 0)
 
 
 def require_room_for_experts(config: ModelConfig, tensors: Tensors) -> None:

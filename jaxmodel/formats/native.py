@@ -9,7 +9,7 @@ from jaxmodel.config import DynamicScaling, ModelConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.assets import read_assets, read_origin, write_assets
 from jaxmodel.formats.hf.balance import upgrade_balance_weight
-from jaxmodel.formats.stored import Assets, StoredModel, pin_rope_length
+from jaxmodel.formats.stored import Assets, PartReader, StoredModel, pin_rope_length
 from jaxmodel.formats.tensors import Shape, Tensors, open_tensors, write_tensors
 from jaxmodel.support.errors import InputError, notice
 from jaxmodel.support.files import require_version, write_json
@@ -36,7 +36,10 @@ def read(folder: Path, settings: dict[str, Any], config: ModelConfig) -> StoredM
     assets = read_assets(folder)
     if settings["version"] == 1:
         config = upgrade_v1(config, assets)
-    return StoredModel(config, lambda name: np.array(tensors.read(name)), assets)
+    reader = PartReader(
+        lambda name: np.array(tensors.read(name)), lambda name, slices: tensors.read(name)[slices]
+    )
+    return StoredModel(config, reader, assets)
 
 
 def upgrade_v1(config: ModelConfig, assets: Assets, *, own_losses: bool = False) -> ModelConfig:

@@ -1,13 +1,18 @@
 """A model in the form that all formats share: a config, and NumPy arrays read on demand."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from jaxmodel.config import DynamicScaling, ModelConfig
-from jaxmodel.formats.adapters import Adapter
-from jaxmodel.support.errors import notice
+from jaxmodel.config.specs import Specs
+from jaxmodel.config.weights import weight_specs
+from jaxmodel.formats.adapters import Adapter, Read
+from jaxmodel.support.errors import notice, require
+
+Slices = tuple[slice, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +30,17 @@ class Assets:
 
 
 @dataclasses.dataclass(frozen=True)
+class PartReader:
+    """A `StoredModel.read` that can also give a part of a weight without reading the rest."""
+
+    whole: Read
+    part: Callable[[str, Slices], np.ndarray]
+
+    def __call__(self, name: str) -> np.ndarray:
+        return self.whole(name)
+
+
+@dataclasses.dataclass(frozen=True)
 class StoredModel:
     """`read(name)` gives one weight of `weight_specs(config)`, in the type it is stored in.
 
@@ -36,6 +52,18 @@ class StoredModel:
     read: Callable[[str], np.ndarray]
     assets: Assets = dataclasses.field(default_factory=Assets)
     adapter: Adapter | None = None
+
+    def read_part(self, name: str, slices: Slices) -> np.ndarray:
+        """`read(name)[slices]`, in any layout. It may be a view of a file: copy what you keep."""
+        if isinstance(self.read, PartReader):
+            return self.read.part(name, slices)
+        array, shape = np.asarray(self.read(name)), self._specs[name].shape
+        require(array.shape == shape, f"{name} must have the shape {shape}, not {array.shape}")
+        return array[slices]
+
+    @functools.cached_property
+    def _specs(self) -> Specs:
+        return weight_specs(self.config)
 
     def without_mtp(self) -> "StoredModel":
         """The same model without its blocks of multi-token prediction."""

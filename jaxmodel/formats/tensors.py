@@ -149,7 +149,8 @@ def open_safetensors(path: Path) -> Tensors:
     def read(key: str) -> np.ndarray:
         dtype, shape, start = entries[key]
         try:
-            return np.asarray(np.memmap(absolute, dtype, "r", data_start + start, shape))
+            # Copy-on-write, since PyTorch takes no read-only array.
+            return np.asarray(np.memmap(absolute, dtype, "c", data_start + start, shape))
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {key} from {path}: {error}") from None
 

@@ -1,6 +1,7 @@
-"""Experts over several ranks."""
+"""A model cut over several ranks."""
 
 import concurrent.futures
+import functools
 import json
 import os
 import subprocess
@@ -8,56 +9,158 @@ import sys
 import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
-from jaxmodel.config import MoEConfig
+import torch_bridge
+from jaxmodel import formats
+from jaxmodel.config import ModelConfig
+from jaxmodel.config.branches import KINDS
 from jaxmodel.formats import StoredModel
-from jaxmodel.support.errors import InputError
+from jaxmodel.formats.stored import PartReader
+from jaxmodel.support.errors import InputError, Notice
 from tests.helpers import assert_close, random_stored
+from tests.torch_bridge.gloo import model_of_kind, on_ranks
 from tests.torch_bridge.models import CONFIGS, build, random_tokens
 from torch_bridge import Model
 from torch_bridge.cli.main import main
-from torch_bridge.layers.source import WeightSource
-from torch_bridge.ops import Operators
-from torch_bridge.ranks import Ranks, torchrun_group
+from torch_bridge.ops import experts
+from torch_bridge.ranks import torchrun_group
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface"),
+    pytest.mark.filterwarnings("ignore:.*ranks do not divide"),
+]
+
+DENSE = ModelConfig(
+    pattern="M-*-",
+    hidden_size=128,
+    vocab_size=512,
+    mamba2={"head_dim": 32, "d_state": 16},
+    attention={"heads": 4, "kv_heads": 2},
+)
 
 
-@pytest.mark.parametrize("count", [2, 4, 6])
-@pytest.mark.parametrize("shape", [(1, 1), (2, 7)])
-def test_the_ranks_parts_add_up_and_each_holds_only_its_own(count, shape, monkeypatch):
-    monkeypatch.setattr(Ranks, "all_reduce", lambda self, part: part)
-    config = CONFIGS["odd"].replace(pattern="E")
-    stored, tokens = random_stored(config), random_tokens(*shape)
-    ranks = [
-        Model(
-            WeightSource(
-                stored, torch.device("cpu"), torch.float32, Operators(), Ranks(index, count)
-            )
+def results(config, quantize, group=None):
+    """Generated tokens, and every float that a padded call and a draft give."""
+    model, tokens = build(config, quantize=quantize, group=group), random_tokens(2, 7)
+    mask = np.arange(7) >= np.array([[0], [2]])
+    out = model(tokens, mask=mask, taps=True)
+    floats = out.aux | {"logits": out.logits}
+    if config.mtp:
+        floats["draft"] = model.draft(out.aux["mtp_input"], tokens, mask=mask).logits
+    return model.generate(tokens, mask=mask, max_new_tokens=4), floats
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_and_four_ranks_give_what_one_does(kind, quantize):
+    run = functools.partial(results, model_of_kind(kind), quantize)
+    want_tokens, want = run()
+    for tokens, floats in on_ranks(2, run) + on_ranks(4, run):
+        assert tokens.equal(want_tokens)
+        assert floats.keys() == want.keys()
+        for name in want:
+            assert_close(floats[name], want[name], 2e-5, name)
+
+
+def held_bytes(model):
+    storages = [x.untyped_storage() for x in model.state_dict().values()]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_each_of_two_ranks_holds_little_over_half_of_a_dense_hybrid(quantize):
+    def sizes(group=None):
+        model = build(DENSE, quantize=quantize, group=group)
+        states = [x for layer in model.init_cache(1, 64).states for x in layer.values()]
+        return held_bytes(model), sum(x.nbytes for state in states for x in state.values())
+
+    assert (np.array(on_ranks(2, sizes)) < 0.55 * np.array(sizes())).all()
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_rank_asks_for_its_own_part_and_nothing_else(quantize):
+    stored = random_stored(DENSE)
+
+    def load(group):
+        parts = {}
+
+        def part(name, slices):
+            parts[name] = stored.read(name)[slices]
+            return parts[name]
+
+        reader = PartReader(lambda name: pytest.fail(f"read all of {name}"), part)
+        model = Model.from_stored(
+            StoredModel(DENSE, reader), device="cpu", quantize=quantize, group=group
         )
-        for index in range(count)
-    ]
-    *parts, whole = (m(tokens, taps=True).aux["layers.0.moe"] for m in (*ranks, build(config)))
-    assert_close(sum(parts), whole)
-    held = [rank.weights()["layers.0.moe.experts_down"] for rank in ranks]
-    assert_close(torch.cat(held), stored.read("layers.0.moe.experts_down"), 0)
-    assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in held)
-    with pytest.raises(InputError, match="holds only some experts"):
-        ranks[0].to_stored()
+        assert all(model.weights()[name].shape == x.shape for name, x in parts.items())
+        return model
+
+    ranks, whole = on_ranks(2, load), build(DENSE, quantize=quantize)
+    for name, axis in (("embedding", 0), ("layers.1.mlp.up", 1), ("layers.0.mamba2.out_proj", 0)):
+        joined = torch.cat([rank.float_weight(name) for rank in ranks], axis)
+        assert joined.equal(whole.float_weight(name)), name
 
 
-def test_more_ranks_than_experts():
-    with pytest.raises(InputError, match="7 ranks cannot share 6 experts"):
-        Ranks(0, 7).experts(CONFIGS["odd"].branch(MoEConfig).experts)
+def test_a_rank_multiplies_only_its_own_experts_rows(monkeypatch):
+    config = CONFIGS["hybrid"].replace(pattern="E")
+    multiply, rows = experts.cpu_grouped_matmul, []
+    monkeypatch.setattr(
+        experts, "cpu_grouped_matmul", lambda x, *rest: rows.append(len(x)) or multiply(x, *rest)
+    )
+    on_ranks(3, lambda group: build(config, group=group)(random_tokens(2, 7)))
+    projections, top_k = 2, 2
+    assert sum(rows) == projections * 2 * 7 * top_k
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_gloo_ranks_generate_the_tokens_of_one(folder, capsys):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.usefixtures("ascend", "proven")
+def test_rows_that_a_fused_kernel_leaves_unwritten_reach_no_token(quantize):
+    def run(group=None):
+        config = model_of_kind("moe").replace(layers=model_of_kind("moe").layers[:1])
+        model = build(config, dtype="float16", quantize=quantize, group=group)
+        logits = [model(random_tokens(*shape)).logits for shape in ((1, 1), (1, 6))]
+        assert all(path.fused for path in model.ops.paths() if "matmul" in path.operator)
+        return torch.cat(logits, 1)
+
+    for logits in on_ranks(4, run):
+        assert_close(logits, run(), 5e-3)
+
+
+def test_what_stays_whole_is_named_and_what_cannot_work_is_refused(tmp_path):
+    with pytest.warns(Notice, match=r"4 ranks do not divide attention \(6 heads.*vocabulary of 37"):
+        model, *_ = on_ranks(4, lambda group: build("hybrid", group=group))
+    with pytest.raises(InputError, match="load without a group to save"):
+        torch_bridge.save(model, tmp_path / "part")
+    with pytest.raises(InputError, match="gradients do not cross ranks"):
+        model.requires_grad_()(random_tokens(1, 3))
+
+
+def test_ranks_load_a_hugging_face_folder(tmp_path):
+    moe = {"experts": 4, "expert": {"width": 12}}
+    config = ModelConfig(pattern="*E", hidden_size=16, vocab_size=40, moe=moe)
+    formats.write_model(random_stored(config), tmp_path / "model", format="hf")
+
+    def run(group=None):
+        return torch_bridge.load(tmp_path / "model", device="cpu", group=group)(
+            [[1, 22, 39]]
+        ).logits
+
+    for logits in on_ranks(2, run):
+        assert_close(logits, build(config)([[1, 22, 39]]).logits)
+
+
+@pytest.mark.parametrize(
+    ("count", "flags"), [(2, []), pytest.param(4, ["--quantize", "int8"], marks=pytest.mark.slow)]
+)
+def test_torchrun_generates_the_tokens_of_one_process(folder, capsys, count, flags):
     words = ["generate", folder, "--prompt", "One", "--prompt", "A longer one", "--json"]
-    words += ["--temperature", "0.7", "--device", "cpu"]
+    words += ["--temperature", "0.7", "--device", "cpu", *flags]
     assert main(words) == 0
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     job = subprocess.run(
         [*torchrun, "-m", "torch_bridge", *words],
@@ -67,7 +170,7 @@ def test_two_gloo_ranks_generate_the_tokens_of_one(folder, capsys):
         timeout=240,
     )
     assert job.returncode == 0, job.stderr
-    assert job.stderr.count("experts over 2 ranks") == 1
+    assert job.stderr.count(f"experts over {count} ranks") == 1
     two, one = (map(json.loads, out.splitlines()) for out in (job.stdout, capsys.readouterr().out))
     assert list(two) == list(one)
 

@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     parser.add_argument("--adapter", metavar="FOLDER", help="a PEFT adapter to merge in")
     parser.add_argument(
+        "--quantize",
+        choices=switches.QUANTIZATIONS,
+        help="round the matrices, experts and vocabulary to 8 bits as they are read",
+    )
+    parser.add_argument(
         "--plain-ops",
         metavar="NAMES",
         default="",
@@ -55,7 +60,7 @@ def open_model(args: argparse.Namespace) -> "StoredModel":
 def loaded_model(
     args: argparse.Namespace, stored: "StoredModel", length_flag: str
 ) -> Iterator["Model"]:
-    """The model on its device. Under `torchrun`, ranks share the experts, and the first prints."""
+    """The model on its device. Under `torchrun`, ranks share it, and the first prints."""
     kind, _, index = args.device.partition(":")
     if index and kind != "cpu" and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
         raise InputError(
@@ -72,10 +77,15 @@ def loaded_model(
         if group is not None and os.environ["RANK"] != "0":
             stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
             stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        ranks = "" if group is None else f", experts over {group.size()} ranks"
+        ranks = "" if group is None else f", heads, widths and experts over {group.size()} ranks"
         progress.say(f"device: {device} ({reason}){ranks}")
         model = Model.from_stored(
-            stored, device=device, dtype=args.dtype, plain=args.plain_ops, group=group
+            stored,
+            device=device,
+            dtype=args.dtype,
+            quantize=args.quantize,
+            plain=args.plain_ops,
+            group=group,
         )
         with memory_errors(device, "this input", f"lower --batch-size or {length_flag}"):
             yield model

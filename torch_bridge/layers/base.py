@@ -1,19 +1,17 @@
 """The base of every kind of branch."""
 
 import abc
-from typing import Generic, TypeVar
+from typing import Generic
 
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from jaxmodel.config.branches import BranchConfig
 from jaxmodel.config.weights import branch_specs
 from torch_bridge.cache import State
 from torch_bridge.layers.call import Call
-from torch_bridge.layers.source import WeightSource
+from torch_bridge.layers.source import SomeBranch, WeightSource
 from torch_bridge.layers.weights import WeightedModule
 
-SomeBranch = TypeVar("SomeBranch", bound=BranchConfig)
 Hidden = Float[Tensor, "batch seq hidden"]
 Aux = dict[str, Tensor]
 
@@ -23,7 +21,7 @@ class Branch(WeightedModule, abc.ABC, Generic[SomeBranch]):
 
     A kind writes `forward` and, if it mixes tokens, `empty_state`. Its parameters are those that
     its config declares. It multiplies by matrices through `Linear(self, name)`, and finds the
-    other weights in `params`.
+    other weights in `params`. Over several ranks, `config` has the sizes of this rank's part.
     """
 
     def __init__(self, source: WeightSource, config: SomeBranch) -> None:

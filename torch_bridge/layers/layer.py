@@ -46,7 +46,7 @@ class Layer(WeightedModule):
         self._norm = norms["norm"]
         self._norms: dict[str, Norm] = {}
         for name, branch in zip(config.norm_names, config.branches, strict=True):
-            self.add_module(branch.kind, _build(source.child(branch.kind), branch))
+            self.add_module(branch.kind, _build(*source.for_branch(branch)))
             self._norms[branch.kind] = norms[name]
 
     @property

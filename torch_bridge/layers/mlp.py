@@ -28,10 +28,12 @@ class MLP(Branch[MLPConfig]):
         return self.down_linear(activate(self.ops, self.config, self.up_linear(x)))
 
 
-def mlp_linears(owner: Branch, config: MLPConfig, prefix: str = "") -> tuple[Linear, Linear]:
+def mlp_linears(
+    owner: Branch, config: MLPConfig, prefix: str = "", *, reduce: bool = True
+) -> tuple[Linear, Linear]:
     """The up projection, joined with the gate's if there is one, and the down projection."""
     names = [prefix + name for name in (("gate", "up") if config.gated else ("up",))]
-    return Linear(owner, *names), Linear(owner, f"{prefix}down")
+    return Linear(owner, *names), Linear(owner, f"{prefix}down", reduce=reduce)
 
 
 def activate(ops: Operators, config: MLPConfig, projected: Tensor) -> Float[Tensor, "... width"]:

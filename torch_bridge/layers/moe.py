@@ -20,16 +20,21 @@ class MoE(Branch[MoEConfig]):
     (batch, seq, hidden) in and out. Experts and gates come from the router's float32 logits, in
     `routing.route`. With `shared_gate`, `shared(x)` is multiplied by `sigmoid(shared_router(x))`.
     With `latent`, the experts work between `latent_down` and `latent_up`.
-    Over several ranks, each holds a range of the experts and a copy of the other weights.
+    Over several ranks, each holds a range of the experts, or a part of every expert's width.
     """
 
     def __init__(self, source: WeightSource, config: MoEConfig) -> None:
         super().__init__(source, config)
-        self._ranks, self._local = source.ranks, source.ranks.experts(config.experts)
+        self._held = self.shard.held.get("experts")
+        self._is_cut = self.shard.cuts("experts", "expert_mlp")
+        # One all-reduce then serves the experts and the shared MLP.
+        self._one_sum = self._is_cut and self.shard.cuts("mlp") and not config.latent
         self.router_linear = Linear(self, "router")
-        self.up_linear, self.down_linear = mlp_linears(self, config.expert, "experts_")
+        self.up_linear, self.down_linear = mlp_linears(
+            self, config.expert, "experts_", reduce=False
+        )
         if config.shared:
-            linears = mlp_linears(self, config.shared, "shared_")
+            linears = mlp_linears(self, config.shared, "shared_", reduce=not self._one_sum)
             self.shared_up_linear, self.shared_down_linear = linears
         if config.latent:
             self.latent_down_linear = Linear(self, "latent_down")
@@ -41,10 +46,9 @@ class MoE(Branch[MoEConfig]):
         tokens = x.flatten(0, 1)
         gates, chosen = self._route(tokens, call, aux)
         y = self.latent_down_linear(tokens) if self.config.latent else tokens
-        if self._ranks.count == 1:
-            y = self._mix(y, gates, chosen)
-        else:
-            y = self._ranks.all_reduce(self._mix_local(y, gates, chosen))
+        y = self._mix(y, gates, chosen)
+        if self._is_cut and not self._one_sum:
+            y = self.ranks.all_reduce(y)
         y = self.latent_up_linear(y) if self.config.latent else y
         if self.config.shared:
             inner = activate(self.ops, self.config.shared, self.shared_up_linear(tokens))
@@ -52,7 +56,7 @@ class MoE(Branch[MoEConfig]):
             if self.config.shared_gate:
                 shared = shared * self.shared_router_linear(tokens).sigmoid()
             y = y + shared
-        return y.view(x.shape)
+        return (self.ranks.all_reduce(y) if self._one_sum else y).view(x.shape)
 
     def _route(self, tokens: Tensor, call: Call, aux: Aux) -> tuple[Tensor, Tensor]:
         router, bias = self.config.router, self.params.get("expert_bias")
@@ -74,22 +78,22 @@ class MoE(Branch[MoEConfig]):
             gates = gates * kept.flatten(0, 1)
         return gates, chosen
 
-    def _mix_local(self, tokens: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
-        """This rank's part of the sum.
-
-        Choices of other ranks' experts get a gate of zero. Leaving their rows out would give a
-        size that depends on the data, for which the host would have to wait.
-        """
-        local = (chosen - self._local.start).clamp(0, len(self._local) - 1)
-        return self._mix(tokens, gates * (local + self._local.start == chosen), local)
-
     def _mix(
         self,
         tokens: Float[Tensor, "tokens hidden"],
         gates: Float[Tensor, "tokens k"],
         chosen: Int[Tensor, "tokens k"],
     ) -> Float[Tensor, "tokens hidden"]:
+        """This rank's term of the sum.
+
+        Choices of other ranks' experts are sorted last, and no matmul reads them. Leaving their
+        rows out would give a size that depends on the data, for which the host would have to wait.
+        """
+        counts, held = self.ops.count_rows(chosen, self.config.experts), self._held
+        if held is not None:
+            counts = counts[held.start : held.stop]
+            chosen = chosen.masked_fill(chosen < held.start, held.stop)
         x, row_indices = self.ops.permute(tokens, chosen)
-        rows = ExpertRows(self.ops.count_rows(chosen, len(self._local)), chosen, row_indices)
+        rows = ExpertRows(counts, len(x), has_foreign=held is not None)
         inner = activate(self.ops, self.config.expert, self.up_linear(x, rows))
         return self.ops.unpermute(self.down_linear(inner, rows), row_indices, gates)

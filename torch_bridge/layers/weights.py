@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 from jaxmodel.config.specs import Specs, WeightSpec
 from jaxmodel.support.errors import InputError
+from torch_bridge.layers.quantization import scales_name, scales_spec
 from torch_bridge.layers.source import WeightSource
+from torch_bridge.ops import int8, pages
+from torch_bridge.ops.families.int8 import to_int8_layout
 from torch_bridge.ops.matmul import to_fastest_layout
 
 
@@ -17,6 +20,9 @@ class WeightedModule(nn.Module):
 
     Attributes:
         params: Those parameters by name, without the parameters of submodules.
+            A weight in int8 has a second one, under its `scales_name`.
+        specs: Their specs, with this rank's sizes.
+        shard: This rank's part of their axes.
         ops: The model's operators.
         dtype: The type that the model computes in.
         joined: Every `JoinedWeights` made of its parameters.
@@ -24,11 +30,19 @@ class WeightedModule(nn.Module):
 
     def __init__(self, source: WeightSource, specs: Specs) -> None:
         super().__init__()
-        self.specs, self.ops, self.dtype = specs, source.ops, source.dtype
+        self.ops, self.dtype = source.ops, source.dtype
+        self.ranks, self.shard = source.ranks, source.shard
+        specs = {name: self.shard.local_spec(spec) for name, spec in specs.items()}
+        self.specs = specs | {
+            scales_name(name): scales_spec(spec)
+            for name, spec in specs.items()
+            if source.quantizes(spec)
+        }
         self.joined: list[JoinedWeights] = []
         self.params = {
-            name: nn.Parameter(source.read(name, spec), requires_grad=False)
+            key: nn.Parameter(tensor, requires_grad=False)
             for name, spec in specs.items()
+            for key, tensor in source.read(name, spec).items()
         }
         for name, parameter in self.params.items():
             self.register_parameter(name, parameter)
@@ -37,6 +51,23 @@ class WeightedModule(nn.Module):
         if self.params.get(name, param) is not param:
             raise InputError(f"{name} cannot be replaced; copy the new values into it")
         super().register_parameter(name, param)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad and not all(map(torch.is_floating_point, self.parameters())):
+            raise InputError("int8 weights have no gradients; load without quantize")
+        return super().requires_grad_(requires_grad)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name, own in self.params.items():
+            given = state_dict.get(prefix + name, own)
+            if given.dtype != own.dtype and not (
+                given.is_floating_point() and own.is_floating_point()
+            ):
+                raise InputError(
+                    f"{prefix}{name} is {own.dtype}, not {given.dtype}; take the state from a "
+                    "model with the same quantize and the same kind of device"
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for parameter in self.params.values():
@@ -62,7 +93,7 @@ class JoinedWeights:
     One matmul then serves q, k and v, while each keeps its name, shape and gradient, and nothing
     is stored twice. Calling it gives that tensor: (inputs, outputs) for matrices, (taps, outputs)
     for convs and (outputs,) for vectors, after the axis of experts if they have one. An embedding
-    keeps its shape.
+    gives its transpose. A matrix in int8 has the layout of `to_int8_layout`.
 
     Attributes:
         widths: How many outputs each parameter has.
@@ -70,12 +101,13 @@ class JoinedWeights:
 
     def __init__(self, owner: WeightedModule, names: Sequence[str]) -> None:
         specs = [owner.specs[name] for name in names]
-        if len({(spec.role, spec.fan_in, spec.top_k, spec.float32) for spec in specs}) != 1:
-            raise ValueError(f"{names} differ in role, inputs or type, so they cannot be joined")
         self._parts = [owner.params[name] for name in names]
+        traits = {(spec.role, spec.fan_in, spec.top_k, spec.float32) for spec in specs}
+        if len(traits) > 1 or len(set(map(torch.is_floating_point, self._parts))) > 1:
+            raise ValueError(f"{names} differ in role, inputs or type, so they cannot be joined")
         self._shape = _flat_shape(specs[0], self._parts[0])
-        self._is_matrix = specs[0].role == "matrix"
-        self.widths = [part.reshape(self._shape).shape[-1] for part in self._parts]
+        self._role = specs[0].role
+        self.widths = [part.shape[-1] for part in self._flat_parts()]
         self.join()
         owner.joined.append(self)
 
@@ -83,9 +115,14 @@ class JoinedWeights:
         """Make the parameters views of one tensor."""
         with torch.inference_mode(False), torch.no_grad():
             whole = self._concatenated().detach()
-            self._whole = to_fastest_layout(whole) if self._is_matrix else whole
-            for part, view in zip(self._parts, self._whole.split(self.widths, -1), strict=True):
-                part.data = view.view(part.shape)
+            if not whole.is_floating_point():
+                whole = to_int8_layout(whole)
+            elif self._role == "matrix":
+                whole = to_fastest_layout(whole)
+            views = int8.unpadded(whole).split(self.widths, -1)
+            for part, view in zip(self._parts, views, strict=True):
+                part.data = view.T if self._role == "embedding" else view.view(part.shape)
+        self._whole = whole
         self._addresses = list(map(Tensor.data_ptr, self._parts))
 
     def __call__(self) -> Tensor:
@@ -102,14 +139,23 @@ class JoinedWeights:
         vars(self).update(state)
         self.join()  # Copying gave each parameter memory of its own.
 
+    def _flat_parts(self) -> list[Tensor]:
+        if self._role == "embedding":
+            return [part.T for part in self._parts]
+        return [part.reshape(self._shape) for part in self._parts]
+
     def _concatenated(self) -> Tensor:
-        parts = [part.reshape(self._shape) for part in self._parts]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        first, *others = parts = self._flat_parts()
+        if not others:
+            return first
+        if self._role != "matrix" or not first.is_cpu or torch.is_grad_enabled():
+            return torch.cat(parts, -1)
+        *each, inputs, _ = first.shape
+        columns = pages.empty((*each, sum(self.widths), inputs), first.dtype, first.device)
+        return torch.cat([part.mT for part in parts], -2, out=columns).mT
 
 
 def _flat_shape(spec: WeightSpec, weight: Tensor) -> tuple[int, ...]:
-    if spec.role == "embedding":
-        return tuple(weight.shape)
     experts = [len(weight)] if spec.per_expert else []
     inputs = [spec.fan_in] if spec.inputs else []
     return (*experts, *inputs, -1)

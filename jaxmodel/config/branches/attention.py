@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from jaxmodel.config.branches.base import BranchConfig
 from jaxmodel.config.branches.latent import LatentConfig
+from jaxmodel.config.branches.shard import Shard
 from jaxmodel.config.fields import (
     AUTO,
     AutoSize,
@@ -125,7 +126,8 @@ class AttentionConfig(BranchConfig):
             ("v", latent.kv_rank, latent.value_dim),
         ):
             inputs = {"rank": rank} if rank else table.embed
-            table.linear(f"{name}_proj", inputs, {"heads": self.heads, "head_dim": width})
+            outputs = {"heads": self.heads, "head_dim": width}
+            table.linear(f"{name}_proj", inputs, outputs, absorbed=name != "q")
 
     @property
     def mixes_tokens(self) -> bool:
@@ -150,6 +152,10 @@ class AttentionConfig(BranchConfig):
 
     def check_mesh(self, mesh: MeshConfig) -> None:
         mesh.require_divides_heads(self.heads, self.kv_heads, "attention heads")
+
+    def local(self, shard: Shard) -> Self:
+        heads, kv_heads = shard.cut_heads(self.heads, "kv_heads", self.kv_heads)
+        return self.replace(heads=heads, kv_heads=kv_heads)
 
     def summary(self) -> str:
         rope = self.rope

@@ -5,6 +5,7 @@ import typing
 from typing import Self
 
 from jaxmodel.config.base import Config, fields_of
+from jaxmodel.config.branches.shard import Shard
 from jaxmodel.config.fields import Positive
 from jaxmodel.config.mesh import RULES, MeshConfig, Rules
 from jaxmodel.config.rope import RopeConfig
@@ -48,6 +49,10 @@ class BranchConfig(Config, abc.ABC):
     def axis_rules(self, mesh: MeshConfig) -> Rules:
         """The mesh axes that shard each logical axis of its weights."""
         return RULES
+
+    def local(self, shard: Shard) -> Self:
+        """Cut its axes in `shard`, and give the config of that rank's part. By default none is."""
+        return self
 
     def cached_tokens(self, max_length: int) -> int:
         """The length up to which its state grows, in a cache for `max_length` tokens."""

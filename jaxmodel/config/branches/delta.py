@@ -4,6 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from jaxmodel.config.branches.base import BranchConfig
 from jaxmodel.config.branches.mixer import require_ordered
+from jaxmodel.config.branches.shard import Shard
 from jaxmodel.config.fields import (
     AUTO,
     AutoSize,
@@ -83,6 +84,10 @@ class DeltaConfig(BranchConfig):
 
     def check_mesh(self, mesh: MeshConfig) -> None:
         mesh.require_divides_heads(self.heads, self.key_heads, "delta heads")
+
+    def local(self, shard: Shard) -> Self:
+        heads, key_heads = shard.cut_heads(self.heads, "groups", self.key_heads)
+        return self.replace(heads=heads, key_heads=key_heads)
 
     def summary(self) -> str:
         return f"{self.heads} heads of {self.head_dim}, {self.key_heads} keys of {self.key_dim}"

@@ -4,6 +4,7 @@ import math
 from typing import ClassVar, Literal, Self
 
 from jaxmodel.config.branches.mixer import MixerConfig
+from jaxmodel.config.branches.shard import Shard
 from jaxmodel.config.fields import (
     AUTO,
     AutoSize,
@@ -77,6 +78,9 @@ class Mamba1Config(MixerConfig):
 
     def check_mesh(self, mesh: MeshConfig) -> None:
         mesh.require_divides(["tp"], self.d_inner, "mamba1 channels")
+
+    def local(self, shard: Shard) -> Self:
+        return self.replace(d_inner=shard.cut("channels", self.d_inner))
 
     def summary(self) -> str:
         return f"{self.d_inner} channels, state {self.d_state}"

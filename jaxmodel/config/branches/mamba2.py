@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar, Literal, Self
 
 from jaxmodel.config.branches.mixer import MixerConfig, require_ordered
+from jaxmodel.config.branches.shard import Shard
 from jaxmodel.config.fields import (
     AUTO,
     AutoSize,
@@ -108,6 +109,14 @@ class Mamba2Config(MixerConfig):
 
     def check_mesh(self, mesh: MeshConfig) -> None:
         mesh.require_divides_heads(self.heads, self.groups, "mamba2 heads")
+
+    def local(self, shard: Shard) -> Self:
+        """`norm_group_size` stays, so a group of the norm may span several ranks."""
+        heads, groups = shard.cut_heads(self.heads, "groups", self.groups)
+        d_ssm = heads * self.head_dim
+        return self.replace(
+            d_ssm=d_ssm, d_inner=d_ssm + shard.cut("mlp", self.d_mlp), groups=groups
+        )
 
     def summary(self) -> str:
         return f"{self.heads} heads of {self.head_dim}, state {self.d_state}, groups {self.groups}"

@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal, Self
 
 from jaxmodel.config.branches.base import BranchConfig
+from jaxmodel.config.branches.shard import Shard
 from jaxmodel.config.fields import AUTO, AutoSize, Bias, Positive, or_auto
 from jaxmodel.config.mesh import MeshConfig
 from jaxmodel.config.specs import Axes, Experts, WeightTable
@@ -53,6 +54,9 @@ class MLPConfig(BranchConfig):
 
     def check_mesh(self, mesh: MeshConfig) -> None:
         """A width that tp does not divide is replicated."""
+
+    def local(self, shard: Shard, axis: str = "mlp") -> Self:
+        return self.replace(width=shard.cut(axis, self.width))
 
     def summary(self) -> str:
         return f"width {self.width}, {'gated ' if self.gated else ''}{self.activation}"

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from jaxmodel.config.branches.base import BranchConfig
 from jaxmodel.config.branches.mlp import MLPConfig
 from jaxmodel.config.branches.router import RouterConfig
+from jaxmodel.config.branches.shard import Shard
 from jaxmodel.config.fields import Bias, ForSpeed, Rewrite, Size
 from jaxmodel.config.mesh import RULES, MeshConfig, Rules
 from jaxmodel.config.specs import ZEROS, Experts, WeightTable
@@ -103,6 +104,13 @@ class MoEConfig(BranchConfig):
         else:
             mesh.require_divides(["ep"], self.experts, "experts")
             mesh.require_divides(["tp"], self.expert.width, "channels of an expert")
+
+    def local(self, shard: Shard) -> Self:
+        """`experts` stays, since every rank routes among them all."""
+        expert = self.expert.local(shard, "expert_mlp")
+        if expert == self.expert:
+            shard.spread("experts", self.experts)
+        return self.replace(expert=expert, shared=self.shared and self.shared.local(shard))
 
     def summary(self) -> str:
         shared = f", shared {self.shared.width}" if self.shared else ""

@@ -16,7 +16,7 @@ from jaxmodel.formats.hub import locate
 from jaxmodel.formats.peft.names import CONFIG, INNER, PREFIX, WEIGHTS, all_blocks, family_of
 from jaxmodel.formats.retokenizing import with_tokenizer
 from jaxmodel.formats.settings import Settings
-from jaxmodel.formats.stored import StoredModel
+from jaxmodel.formats.stored import PartReader, StoredModel
 from jaxmodel.formats.tensors import Shape, Tensors, open_pickle, open_safetensors
 from jaxmodel.support.errors import InputError, require
 from jaxmodel.support.files import PathLike, read_json
@@ -57,7 +57,8 @@ def merged(stored: StoredModel, source: PathLike) -> StoredModel:
     vocabulary = tuple(key.removesuffix("weight") for key in (HEAD, names.embedding_key))
     if any(key.startswith(vocabulary) for key in tensors.shapes):
         config = config.replace(tied_head=False)
-    base, model = adapted(stored, config), config.replace(mtp=None)
+    base = stored if config == stored.config else adapted(stored, config)
+    model = config.replace(mtp=None)
     # transformers 5 stacks the experts, and adapters from before have a module for each.
     known = names.map(model).shapes
     unknown = [k for k in (*whole, *(f"{c.module}.weight" for c in changes)) if k not in known]
@@ -76,12 +77,16 @@ def merged(stored: StoredModel, source: PathLike) -> StoredModel:
             weight += scales[key] * _product(tensors, targets[key], weight.shape)
         return weight
 
-    reader = links.reader(Tensors(tensors.source, links.shapes, changed))
+    tuned = StoredModel(config, links.reader(Tensors(tensors.source, links.shapes, changed)))
     touched = {name for key in (*whole, *targets) for name in links.links[key].parts}
+    reader = PartReader(
+        lambda name: (tuned if name in touched else base).read(name),
+        lambda name, slices: (tuned if name in touched else base).read_part(name, slices),
+    )
     own = read_assets(folder)
     return dataclasses.replace(
         base,
-        read=lambda name: (reader if name in touched else base.read)(name),
+        read=reader,
         assets=with_tokenizer(base.assets, own) if own.get("tokenizer.json") else base.assets,
         # A run's own adapter no longer says what changed, but its base must still be spared.
         adapter=stored.adapter and dataclasses.replace(stored.adapter, scales={}),

@@ -1,7 +1,7 @@
 """Sorting rows by expert, and the grouped matmul."""
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torch_bridge.ops import experts
@@ -35,9 +35,14 @@ class ExpertOperators(Dispatcher):
         x: Float[Tensor, "rows inputs"],
         weights: Float[Tensor, "experts inputs outputs"],
         counts: Int[Tensor, " experts"],
+        foreign: Bool[Tensor, "rows 1"] | None = None,
     ) -> Float[Tensor, "rows outputs"]:
-        """Each expert's rows times its matrix. `counts` must sum to the number of rows."""
-        return self._run(GROUPED_MATMUL, x, weights, counts)
+        """Each expert's rows times its matrix.
+
+        `counts` sum to the number of rows, unless `foreign` marks the rows after them. Those are
+        other ranks': they are not computed, and give zeros.
+        """
+        return self._run(GROUPED_MATMUL, x, weights, counts, foreign)
 
 
 def _permutation_limits(version: Version, x: Tensor, choices: Tensor) -> str | None:
@@ -77,28 +82,41 @@ def _unpermute_limits(
 UNPERMUTE = Operator("unpermute", experts.unpermute, _fused_unpermute, _unpermute_limits)
 
 
-def _fused_grouped_matmul(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def fused_grouped_matmul(
+    x: Tensor,
+    weights: Tensor,
+    counts: Tensor,
+    foreign: Tensor | None = None,
+    **quantization: list[Tensor],
+) -> Tensor:
     # group_list_type 1 means rows for each expert; the default means running totals.
-    return torch.ops.npu.npu_grouped_matmul(
+    (y,) = torch.ops.npu.npu_grouped_matmul(
         [x.contiguous()],
         [weights],
         group_list=counts.long(),
         split_item=2,
         group_type=0,
         group_list_type=1,
-    )[0]
+        **quantization,
+    )
+    return experts.zeroed(y, foreign)
 
 
-def _grouped_matmul_limits(
-    version: Version, x: Tensor, weights: Tensor, counts: Tensor
-) -> str | None:
+def matrix_limits(weights: Tensor) -> str | None:
+    """What the grouped matmul asks of the experts' matrices, of any type."""
     return first_broken(
-        (x.dtype == weights.dtype, "rows and weights differ in type"),
         (1 < len(weights) <= 1024, "the kernel takes from 2 to 1024 experts"),
         (max(weights.shape[1:]) < 65_536, "a matrix has a side of 65536 or more"),
     )
 
 
+def _grouped_matmul_limits(
+    version: Version, x: Tensor, weights: Tensor, counts: Tensor, foreign: Tensor | None = None
+) -> str | None:
+    same = x.dtype == weights.dtype
+    return matrix_limits(weights) if same else "rows and weights differ in type"
+
+
 GROUPED_MATMUL = Operator(
-    "grouped_matmul", experts.grouped_matmul, _fused_grouped_matmul, _grouped_matmul_limits
+    "grouped_matmul", experts.grouped_matmul, fused_grouped_matmul, _grouped_matmul_limits
 )

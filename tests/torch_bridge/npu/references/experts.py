@@ -32,10 +32,17 @@ def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
 
 
 def npu_grouped_matmul(
-    x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0
+    x,
+    weight,
+    *,
+    antiquant_scale=None,
+    antiquant_offset=None,
+    group_list=None,
+    split_item=0,
+    group_type=None,
+    group_list_type=0,
 ):
     (rows,), (matrices,) = x, weight
-    one_type(rows, matrices)
     assert (split_item, group_type) == (2, 0)
     assert (rows.ndim, matrices.ndim) == (2, 3)
     assert rows.is_contiguous()
@@ -47,6 +54,17 @@ def npu_grouped_matmul(
     assert group_list_type == 0 or (group_list_type == 1 and len(matrices) != 1)
     ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
     assert ends == sorted(ends), "the running totals decrease"
-    assert ends[-1] == len(rows), "the groups do not cover the rows"
+    assert ends[-1] <= len(rows), "the groups have more rows than there are"
+    if matrices.dtype == torch.int8:
+        (scale,), (offset,) = antiquant_scale, antiquant_offset
+        one_type(rows, scale, offset)
+        assert rows.dtype in (torch.float16, torch.bfloat16)
+        assert scale.shape == offset.shape == matrices.shape[::2]
+        matrices = (matrices.double() + offset[:, None]) * scale[:, None]
+    else:
+        one_type(rows, matrices)
+        assert antiquant_scale is antiquant_offset is None
     runs = zip([0, *ends], ends, matrices, strict=False)
-    return [torch.cat([rows[a:b].double() @ w.double() for a, b, w in runs]).to(rows.dtype)]
+    products = [rows[a:b].double() @ w.double() for a, b, w in runs]
+    unwritten = torch.full((len(rows) - ends[-1], matrices.shape[2]), torch.nan)
+    return [torch.cat([*products, unwritten]).to(rows.dtype)]
