@@ -1,7 +1,7 @@
 """The decoding cache."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -31,6 +31,8 @@ class CachedLayer(Protocol):
 class Cache:
     """The KV cache and the recurrent states. It is allocated once, and calls write into it.
 
+    Its tensors never move, the counters included, so a captured step can go on using them.
+
     Attributes:
         states: Keys, values, conv inputs and scan states. Their layout is private.
         length: How many real tokens each row has seen.
@@ -38,6 +40,7 @@ class Cache:
         has_documents: Whether any call so far gave segment ids.
         start: Where each row's current document began.
         segment: The segment id of that document.
+        most_tokens_kept: The longest run of keys that any layer keeps; 1 without attention.
         rope_lengths: The length that selects each row's rotary table, in place of `max_length`.
     """
 
@@ -49,8 +52,9 @@ class Cache:
                 f"batch_size ({batch_size}) and max_length ({max_length}) must be at least 1"
             )
         what = f"a cache of {batch_size} x {max_length} tokens"
+        sizes = [size for layer in layers for size in _state_sizes(layer, max_length)]
         if device.type == "cpu":  # There, running out ends the process with no error.
-            needed = batch_size * sum(_row_bytes(layer, max_length) for layer in layers)
+            needed = batch_size * sum(size.row_bytes for size in sizes)
             require_memory(
                 needed, host_memory(), f"cpu has no memory for {what}, which", _MEMORY_ADVICE
             )
@@ -58,6 +62,7 @@ class Cache:
             self.states = [layer.empty_states(batch_size, max_length) for layer in layers]
         self._layout = [(layer.config, layer.dtype) for layer in layers]
         self.max_length = max_length
+        self.most_tokens_kept = max(size.tokens for size in sizes)
         self.length, self.start, self.segment = (
             torch.zeros(batch_size, dtype=torch.int64, device=device) for _ in range(3)
         )
@@ -82,10 +87,15 @@ class Cache:
         return lengths
 
 
-def _row_bytes(layer: CachedLayer, max_length: int) -> int:
-    """The size of one row's states. It is linear in the tokens kept, so two lengths give it."""
-    total, short, long = 0, layer.empty_states(1, 1), layer.empty_states(1, 2)
+class _StateSize(NamedTuple):
+    row_bytes: int
+    tokens: int
+
+
+def _state_sizes(layer: CachedLayer, max_length: int) -> Iterator[_StateSize]:
+    """The size of each branch's state. It is linear in the tokens kept, so two lengths give it."""
+    short, long = layer.empty_states(1, 1), layer.empty_states(1, 2)
     for branch in layer.config.branches:
         one, two = (sum(x.nbytes for x in states[branch.kind].values()) for states in (short, long))
-        total += one + (two - one) * (branch.cached_tokens(max_length) - 1)
-    return total
+        tokens = branch.cached_tokens(max_length) if two > one else 1
+        yield _StateSize(one + (two - one) * (tokens - 1), tokens)

@@ -111,14 +111,15 @@ def _problem(torch: ModuleType, kind: str) -> str | None:
     return None
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
+    """A device's errors run to many lines, of which the first names the cause."""
     return str(error).strip().partition("\n")[0]
 
 
 def _load_failure(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    cause = _first_line(error)
+    cause = first_line(error)
     if "cannot open shared object" in cause:
         fix = "install CANN and run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`"
     else:
@@ -136,7 +137,7 @@ def _prepare(torch: ModuleType, kind: str, index: str | None) -> "torch.device":
         backend.set_device(device)
     except RuntimeError as error:
         raise InputError(
-            f"the {kind} device does not start ({_first_line(error)}): check its driver, "
+            f"the {kind} device does not start ({first_line(error)}): check its driver, "
             "or ask for the device cpu"
         ) from None
     if kind == "npu":

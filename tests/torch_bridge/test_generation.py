@@ -5,7 +5,7 @@ import torch
 from jaxmodel.config.sampling import Sampling
 from jaxmodel.support.errors import InputError, Notice
 from tests.torch_bridge.models import CONFIGS, build, random_tokens
-from torch_bridge.generation import sample
+from torch_bridge.sampling import sample
 
 
 @pytest.mark.parametrize("name", CONFIGS)

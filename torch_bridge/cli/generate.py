@@ -1,5 +1,6 @@
 """`torch-bridge generate`."""
 
+import functools
 from collections.abc import Sequence
 
 from jaxmodel.terminal import generating
@@ -16,9 +17,14 @@ def main(words: Sequence[str]) -> None:
     )
     generating.add_arguments(parser)
     runtime.add_arguments(parser)
+    parser.add_argument(
+        "--no-graph",
+        action="store_true",
+        help="on an NPU or a GPU, launch each operator of a decode step instead of replaying a graph",
+    )
     parser.set_defaults(prefill_chunk=PREFILL_CHUNK)
     args = parser.parse_args(words)
     stored = runtime.open_model(args)
     request = generating.Request(args, stored.config, stored.assets)
     with runtime.loaded_model(args, stored, "--prefill-chunk") as model:
-        request.run(model.generate)
+        request.run(functools.partial(model.generate, graph=not args.no_graph))

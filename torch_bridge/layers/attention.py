@@ -68,8 +68,11 @@ class Attention(Branch[AttentionConfig]):
             k = scaled(k, config.key_scale)
             qk = torch.cat([self._norms[0](q), self._norms[1](k)] if self._norms else [q, k], 2)
         q, k = self._rotated(qk, call).split_with_sizes(sizes, 2)
-        seen, blocks = keys_seen({"keys": k, "values": v}, state, call, config.window)
+        seen, blocks = self._keys_seen({"keys": k, "values": v}, state, call)
         return self._attend(q, seen["keys"], seen["values"], blocks)
+
+    def _keys_seen(self, new: State, state: State | None, call: Call) -> tuple[State, list[Block]]:
+        return keys_seen(new, state, call, self.config.window, self.ops)
 
     def _rotated(self, x: Heads, call: Call) -> Heads:
         return self._rotary(x, call) if self._rotary else x

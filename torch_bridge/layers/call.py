@@ -21,6 +21,11 @@ from torch_bridge.tensors import to_tensor
 class Call:
     """One call of a model or a layer. Making it advances the cache's counters.
 
+    Args:
+        span: Makes it a step that can be captured: one token a row, which attends to this many
+            cache slots under a mask. Nothing then depends on the host's copy of the lengths, and
+            the caller checks and advances that copy.
+
     Attributes:
         lengths: Each row's number of real tokens, which come first. None means no padding.
         segment_ids: They never decrease along a row, and padding repeats the last real id. The
@@ -28,7 +33,7 @@ class Call:
         restarts: True for rows whose first token starts a new document. None means no row.
         offset: The cache slot of the first token, if all rows agree on it.
         kv_length: How many cache slots this call attends to.
-        longest_past: How many tokens the longest row of the cache had before this call.
+        longest_past: No row of the cache has more earlier tokens that this call could attend to.
         starts: The index of the first token of each token's document. None means 0.
         shared: Tensors that layers compute once and share, such as rotary tables.
     """
@@ -44,6 +49,7 @@ class Call:
         cache: Cache | None = None,
         taps: bool = False,
         position_limit: int | None = None,
+        span: int | None = None,
     ) -> None:
         self.batch, self.seq = shape[:2]
         if self.batch == 0 or self.seq == 0:
@@ -58,7 +64,12 @@ class Call:
         self._order: Tensor | None = None
         self.starts: Tensor | None = None
         self._past: Tensor | None = None
+        self._positions: Tensor | None = None
 
+        if cache is not None and span is not None:
+            self._place(cache, span - 1, None)
+            self._advance_cache(cache, None)
+            return
         mask = self._checked("mask", mask)
         segment_ids = self._checked("segment_ids", segment_ids)
         positions = self._checked("positions", positions)
@@ -71,11 +82,13 @@ class Call:
         if segment_ids is not None:
             segment_ids = self.compact(segment_ids.to(device).long())
             self._find_documents(segment_ids, cache)
-        self._positions = None if positions is None else self.compact(positions.to(device).long())
+        if positions is not None:
+            self._positions = self.compact(positions.to(device).long())
         if position_limit:
             self._check_positions(position_limit)
         if cache is not None and lengths is not None:  # Last, so that an error changes nothing.
-            self._advance_cache(cache, lengths, segment_ids)
+            cache.host_length = lengths
+            self._advance_cache(cache, segment_ids)
 
     def _checked(self, name: str, value: Any) -> Tensor | None:
         if value is None:
@@ -93,14 +106,18 @@ class Call:
         before = cache.host_length
         counts = np.full(self.batch, self.seq) if mask is None else mask.bool().sum(1).cpu().numpy()
         after = cache.lengths_after(counts)
-        longest = self.longest_past = int(before.max())
-        self.offset = longest if longest == before.min() and mask is None else None
+        longest = int(before.max())
+        self._place(cache, longest, longest if longest == before.min() and mask is None else None)
+        return after
+
+    def _place(self, cache: Cache, longest_past: int, offset: int | None) -> None:
+        self.longest_past, self.offset = longest_past, offset
         # Padding that lies past the end lands in one spare slot.
-        self.kv_length = min(longest + self.seq, cache.max_length + 1)
-        self._past = cache.length
+        self.kv_length = min(longest_past + self.seq, cache.max_length + 1)
+        if offset is None:
+            self._past = cache.length.clone()
         if cache.has_documents:
             self.starts = cache.start[:, None]
-        return after
 
     def _find_documents(self, ids: Tensor, cache: Cache | None) -> None:
         """Number each row's documents, and find the slot at which each token's began."""
@@ -110,11 +127,13 @@ class Call:
             is_first &= self.mask
         self.segment_ids = is_first.cumsum(1, dtype=torch.int32)
         # A document's first token writes its slot under the document's number. Others add zero.
-        firsts = ids.new_zeros(self.batch, self.seq + 1)
+        # In int32, since an NPU scatters int64 on its slow cores.
+        firsts = self.segment_ids.new_zeros(self.batch, self.seq + 1)
         if self.starts is not None:
             firsts[:, :1] = self.starts
         numbers = self.segment_ids.long()
-        self.starts = firsts.scatter_add(1, numbers, self.indices * is_first).gather(1, numbers)
+        firsts.scatter_add_(1, numbers, (self.indices * is_first).int())
+        self.starts = firsts.gather(1, numbers).long()
         self.restarts = is_first[:, 0]
 
     def _check_positions(self, limit: int) -> None:
@@ -127,23 +146,22 @@ class Call:
                     f"the position {position} is outside the model's max_length of {limit}"
                 )
 
-    def _advance_cache(self, cache: Cache, lengths: np.ndarray, ids: Tensor | None) -> None:
-        cache.host_length = lengths
-        cache.length = cache.length + (self.seq if self.lengths is None else self.lengths)
+    def _advance_cache(self, cache: Cache, ids: Tensor | None) -> None:
+        cache.length.add_(self.seq if self.lengths is None else self.lengths)
         if ids is not None and self.starts is not None:
             last = self.last(ids)[:, 0]
             if self.lengths is not None:
                 last = torch.where(self.lengths > 0, last, cache.segment)
-            cache.start, cache.segment, cache.has_documents = self.starts[:, -1], last, True
+            cache.start.copy_(self.starts[:, -1])
+            cache.segment.copy_(last)
+            cache.has_documents = True
 
     @cached_property
     def indices(self) -> Int[Tensor, "#batch seq"]:
         """How many real tokens of its row come before each token."""
         first = self.offset or 0
         steps = torch.arange(first, first + self.seq, device=self.device)[None]
-        return (
-            steps if self.offset is not None or self._past is None else self._past[:, None] + steps
-        )
+        return steps if self._past is None else self._past[:, None] + steps
 
     @cached_property
     def slots(self) -> Int[Tensor, "#batch seq"]:
@@ -167,8 +185,8 @@ class Call:
             return cache.max_length if cache.rope_lengths is None else cache.rope_lengths[:, None]
         if self.segment_ids is not None:
             numbers = self.segment_ids.long()
-            real = torch.ones_like(numbers) if self.mask is None else self.mask.long()
-            counts = numbers.new_zeros(self.batch, self.seq + 1).scatter_add(1, numbers, real)
+            real = torch.ones_like(self.segment_ids) if self.mask is None else self.mask.int()
+            counts = real.new_zeros(self.batch, self.seq + 1).scatter_add_(1, numbers, real)
             return counts.gather(1, numbers)
         if self.mask is None and self._positions is None:
             return self.seq

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_bridge.cache import State
 from torch_bridge.layers.call import Call
+from torch_bridge.ops import Operators
 
 _BLOCK = 256
 """With a window, this many queries at a time attend to the keys that any of them sees."""
@@ -29,30 +30,39 @@ class Block(NamedTuple):
 
 
 def keys_seen(
-    new: State, state: State | None, call: Call, window: int | None
+    new: State, state: State | None, call: Call, window: int | None, ops: Operators = Operators()
 ) -> tuple[State, list[Block]]:
     """The tensors to attend to, by name, and the blocks to do it in. `new` enters the state."""
     every = slice(None)
     if not window or window >= (call.cache.max_length if call.cache else call.seq):
         # Without a cache, padding comes after the real tokens, where causality hides it.
-        seen = {name: _append(state[name], x, call) for name, x in new.items()} if state else new
-        return seen, [Block(every, every, call.kv_length, call.visible)]
+        if state:
+            _append(ops, state, new, call)
+        return state or new, [Block(every, every, call.kv_length, call.visible)]
     if not state:
         return new, _window_blocks(call, window, 0)
     past = min(call.longest_past, window)
     if call.seq == 1:  # It replaces the one key that it no longer sees, so the ring is read as is.
-        _write_ring(state, new, call, window)
-        length, visible = min(past + 1, window), None
-        if call.offset is None or call.starts is not None:
-            ages = (call.indices - torch.arange(length, device=call.device)) % window
-            visible = (call.indices - ages >= _starts(call)).expand(call.batch, -1).unsqueeze(1)
-        return state, [Block(every, every, length, visible)]
+        _write_ring(ops, state, new, call, window)
+        length = min(past + 1, window)
+        return state, [Block(every, every, length, _visible_in_ring(call, window, length))]
     slots = (call.indices[:, :1] + torch.arange(-past, 0, device=call.device)) % window
     seen = {
         name: torch.cat([state[name].gather(1, _spread(slots, x)), x], 1) for name, x in new.items()
     }
-    _write_ring(state, new, call, window)
+    _write_ring(ops, state, new, call, window)
     return seen, _window_blocks(call, window, past)
+
+
+def _visible_in_ring(call: Call, window: int, length: int) -> Bool[Tensor, "batch 1 length"] | None:
+    if call.offset is not None and call.starts is None:
+        return None
+    key = "visible in ring", window
+    if key not in call.shared:
+        ages = (call.indices - torch.arange(length, device=call.device)) % window
+        visible = call.indices - ages >= _starts(call)
+        call.shared[key] = visible.expand(call.batch, -1).unsqueeze(1)
+    return call.shared[key]
 
 
 def _window_blocks(call: Call, window: int, past: int) -> list[Block]:
@@ -79,22 +89,38 @@ def _starts(call: Call) -> Int[Tensor, "#batch #seq"]:
     return call.indices.new_zeros(1, 1) if call.starts is None else call.starts
 
 
-def _write_ring(state: State, new: State, call: Call, window: int) -> None:
+def _write_ring(ops: Operators, state: State, new: State, call: Call, window: int) -> None:
     """Token i goes to slot `i % window`. Padding, and what would be overwritten, go to a spare."""
-    slots = call.indices % window
-    if call.lengths is not None or call.seq > window:
-        count = call.seq if call.lengths is None else call.lengths[:, None]
-        steps = torch.arange(call.seq, device=call.device)
-        slots = torch.where((steps < count) & (steps >= count - window), slots, window)
-    for name, x in new.items():
-        state[name].scatter_(1, _spread(slots, x), x)
+    key = "ring slots", window
+    if key not in call.shared:
+        slots = call.indices % window
+        if call.lengths is not None or call.seq > window:
+            count = call.seq if call.lengths is None else call.lengths[:, None]
+            steps = torch.arange(call.seq, device=call.device)
+            slots = torch.where((steps < count) & (steps >= count - window), slots, window)
+        call.shared[key] = _flat_slots(slots, state)
+    _write(ops, state, new, call.shared[key])
 
 
-def _append(cache: Stored, new: Stored, call: Call) -> Stored:
+def _append(ops: Operators, state: State, new: State, call: Call) -> None:
     if call.offset is not None:
-        cache.narrow(1, call.offset, call.seq).copy_(new)
-        return cache
-    return cache.scatter_(1, _spread(call.slots, new), new)
+        for name, x in new.items():
+            state[name].narrow(1, call.offset, call.seq).copy_(x)
+        return
+    if "slots" not in call.shared:
+        call.shared["slots"] = _flat_slots(call.slots, state)
+    _write(ops, state, new, call.shared["slots"])
+
+
+def _flat_slots(slots: Int[Tensor, "#batch seq"], state: State) -> Int[Tensor, " batch*seq"]:
+    """The slots' numbers if all rows of the state are laid end to end."""
+    batch, size = next(iter(state.values())).shape[:2]
+    return (slots + torch.arange(0, batch * size, size, device=slots.device)[:, None]).flatten()
+
+
+def _write(ops: Operators, state: State, new: State, slots: Int[Tensor, " batch*seq"]) -> None:
+    for name, x in new.items():
+        ops.write_cache(state[name].view(-1, *x.shape[2:]), slots, x.flatten(0, 1))
 
 
 def _spread(slots: Int[Tensor, "#batch count"], like: Stored) -> Tensor:

@@ -32,7 +32,7 @@ class Rotary:
     ) -> None:
         self._ops, self._config, self._seq_len = ops, config.resolve(head_dim), seq_len
         self._key = repr(self._config)  # Quicker to hash than the config.
-        _table_on(device, self._config, seq_len or 0)  # Copied now, so that no call waits for it.
+        _table(self._config, seq_len or 0, device)  # Copied now, so that no call waits for it.
 
     def __call__(self, x: Heads, call: Call) -> Heads:
         if self._key not in call.shared:
@@ -51,7 +51,7 @@ def _table(
 ) -> tuple[Tensor, float | Tensor]:
     """`config.table`, for lengths that may differ from token to token."""
     if not isinstance(seq_len, Tensor):
-        return _table_on(device, config, seq_len)
+        return _table_on(device, config, _shortest_alike(config, seq_len))
     lengths = seq_len.unsqueeze(-1)
     short, magnitude = _table_on(device, config, 0)
     match config.scaling:
@@ -68,13 +68,23 @@ def _table(
     return short, magnitude
 
 
-@functools.lru_cache(maxsize=64)
+def _shortest_alike(config: RopeConfig, seq_len: int) -> int:
+    """The least length with the same table, so that few tables are kept."""
+    match config.scaling:
+        case LongRopeScaling(original_length=original) if seq_len > original:
+            return original + 1
+        case DynamicScaling(original_length=original) if seq_len > original:
+            return seq_len
+    return 0
+
+
+@functools.cache
 def _table_on(device: torch.device, config: RopeConfig, seq_len: int) -> tuple[Tensor, float]:
-    """Cached, because a copy to an NPU makes the host wait."""
+    """Kept for good: a copy to an NPU makes the host wait, and a graph may hold the address."""
     frequencies, magnitude = config.table(config.width, seq_len)
     return torch.from_numpy(frequencies).to(device), magnitude
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache
 def _exponents_on(device: torch.device, width: int) -> Tensor:
     return torch.from_numpy(DynamicScaling.exponents(width).astype(np.float32)).to(device)

@@ -12,11 +12,11 @@ from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.tokenizer import Tokenizer, byte_assets
 from parity.cli import main as parity_main
 from tests.helpers import UPSTREAM, assert_close, random_stored
-from tests.torch_bridge.npu.emulation import WAITS, Emulation, drain
+from tests.torch_bridge.npu.device import emulated, twins, waits  # noqa: F401
+from tests.torch_bridge.npu.emulation import drain
 from tests.torch_bridge.npu.models import CONFIGS, LAYOUTS, TOKENS, fused_operators, logits
 from tests.torch_bridge.ops.test_fused import plant, without
 from torch_bridge.cli.main import main
-from torch_bridge.device import choose_device
 from torch_bridge.ops import Operators
 from torch_bridge.switches import KERNELS
 
@@ -28,6 +28,7 @@ LAUNCHES = {
     "gelu": "aclnnGeluV2",
     "prefill_attention": "aclnnFlashAttentionScore",
     "decode_attention": "aclnnFusedInferAttentionScoreV2",
+    "write_cache": "aclnnScatterNdUpdate",
     "gating": "aclnnMoeGatingTopKSoftmax",
     "permute": "aclnnMoeTokenPermute",
     "unpermute": "aclnnMoeTokenUnpermute",
@@ -35,27 +36,8 @@ LAUNCHES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _emulated():
-    assert str(choose_device("auto").device) == "npu:0"
-    with Emulation():
-        drain()
-        yield
-
-
-def twins(stored, dtype="float32", plain=()):
-    return [
-        torch_bridge.Model.from_stored(stored, device=name, dtype=dtype, plain=plain)
-        for name in ("npu", "cpu")
-    ]
-
-
 def launched(events):
     return {operator for operator, kernel in LAUNCHES.items() if kernel in events}
-
-
-def waits(events):
-    return [event for event in events if event in WAITS]
 
 
 def assert_generates_the_cpus_tokens(npu, cpu, prompts, **options):
@@ -133,7 +115,7 @@ def test_a_seed_samples_the_cpus_tokens():
 def test_a_longer_generation_waits_no_more_often():
     npu, _ = twins(random_stored(CONFIGS["hybrid"]), "bfloat16")
     counts = []
-    for steps in (2, 9):
+    for steps in (3, 9):
         drain()
         npu.generate(TOKENS, max_new_tokens=steps, temperature=1.0, top_p=0.9, **LAYOUTS["padded"])
         counts.append(len(waits(drain())))

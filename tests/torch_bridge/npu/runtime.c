@@ -7,8 +7,12 @@
 
 static char events[1 << 22];
 static size_t used;
+static int muted;
+
+void null_mute(int on) { muted = on; }
 
 void null_log(const char *event) {
+  if (muted) return;
   if (used + strlen(event) + 2 < sizeof events) used += sprintf(events + used, "%s\n", event);
 }
 
@@ -53,6 +57,26 @@ int aclrtCreateStream(void **out) { return handle(out); }
 int aclrtCreateStreamWithConfig(void **out) { return handle(out); }
 int aclrtCreateEventWithFlag(void **out) { return handle(out); }
 int aclrtCreateEventExWithFlag(void **out) { return handle(out); }
+
+/* A capture logs its launches as usual, between two marks. A replay logs one event. */
+static void *capturing;
+static char graph;
+
+int aclmdlRICaptureBegin(void *stream) { capturing = stream; null_log("capture begin"); return 0; }
+int aclmdlRICaptureGetInfo(void *stream, int *status, void **out) {
+  *status = capturing && stream == capturing;
+  if (out) *out = &graph;
+  return 0;
+}
+int aclmdlRICaptureEnd(void *stream, void **out) {
+  capturing = 0;
+  *out = &graph;
+  null_log("capture end");
+  return 0;
+}
+int aclmdlRIExecuteAsync(void) { null_log("replay"); return 0; }
+int aclmdlRICaptureThreadExchangeMode(void) { return 0; }
+int aclmdlRIDestroy(void) { return 0; }
 
 int aclrtSynchronizeStream(void) { return sync(); }
 int aclrtSynchronizeStreamWithTimeout(void) { return sync(); }

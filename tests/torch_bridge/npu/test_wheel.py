@@ -23,9 +23,9 @@ pytestmark = [
 ]
 
 
-def python(*words, runtime=None):
+def python(*words):
     command = [sys.executable, *words]
-    return subprocess.run(command, env=wheel.environment(runtime), capture_output=True, text=True)
+    return subprocess.run(command, env=wheel.environment(), capture_output=True, text=True)
 
 
 def test_the_stored_schemas_are_the_wheels():
@@ -57,10 +57,5 @@ sys.exit(main(["selfcheck", "--device", "npu"]))
     assert "Traceback" not in done.stderr
 
 
-def test_on_the_null_runtime(tmp_path):
-    """In a process of its own, since torch_npu claims PyTorch's one slot for a backend."""
-    wheel.build_runtime(tmp_path)
-    inner = Path(__file__).with_name("on_null_runtime.py")
-    options = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
-    done = python("-m", "pytest", *options, inner, runtime=tmp_path)
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+def test_on_the_null_runtime():
+    assert wheel.run_tests(*sorted(Path(__file__).parent.glob("on_null_runtime*.py"))) == 0

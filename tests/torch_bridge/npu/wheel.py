@@ -2,6 +2,7 @@
 
 The wheel is never installed: without CANN, that would break `import torch` for everything else.
 The runtime's libraries export every name that the wheel looks up, and launch nothing.
+`python -m tests.torch_bridge.npu.wheel FILE` runs one of the `on_null_runtime*.py` files over it.
 """
 
 import functools
@@ -97,3 +98,16 @@ def environment(runtime=None):
     """For a process that sees the wheel and, if it is given, the runtime's folder."""
     changes = {"PYTHONPATH": str(unpacked()), "LD_LIBRARY_PATH": str(runtime or "")}
     return os.environ | changes | {"TASK_QUEUE_ENABLE": "0"}  # Launch on the calling thread.
+
+
+def run_tests(*words):
+    """Run pytest in a process of its own, since torch_npu claims PyTorch's one slot for a backend."""
+    options = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+    with tempfile.TemporaryDirectory() as folder:
+        build_runtime(Path(folder))
+        command = [sys.executable, "-m", "pytest", *options, *words]
+        return subprocess.run(command, env=environment(folder)).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(run_tests(*sys.argv[1:]))
