@@ -8,14 +8,24 @@ from typing import TYPE_CHECKING
 from jaxmodel.support.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from parity.api import assert_close, compare, record, replay
+    from parity.api import assert_close, compare, make_inputs, record, replay
     from parity.recording import Recording
     from parity.report import Report
+    from parity.tap_map import Submodule
 else:
     __getattr__ = lazy_names(
         __name__,
-        dict.fromkeys(("assert_close", "compare", "record", "replay"), "api")
-        | {"Recording": "recording", "Report": "report"},
+        dict.fromkeys(("assert_close", "compare", "make_inputs", "record", "replay"), "api")
+        | {"Recording": "recording", "Report": "report", "Submodule": "tap_map"},
     )
 
-__all__ = ["Recording", "Report", "assert_close", "compare", "record", "replay"]
+__all__ = [
+    "Recording",
+    "Report",
+    "Submodule",
+    "assert_close",
+    "compare",
+    "make_inputs",
+    "record",
+    "replay",
+]

@@ -1,50 +1,75 @@
 """`record`, `replay`, and the two together: `compare` and `assert_close`."""
 
 import dataclasses
-import math
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.support.errors import InputError, suggestion
+from jaxmodel.support.errors import InputError, notice
 from jaxmodel.support.files import PathLike
-from parity.candidate import Candidate
 from parity.inputs import (
     AnyModel,
-    checked_tokens,
-    hugging_face_folder,
+    Input,
+    choose_input,
     is_model_of,
+    is_quantized,
     open_any,
+    open_second,
     require_no_custom_code,
 )
 from parity.judge import judge
-from parity.metrics import TOLERANCES
-from parity.recording import Recording
+from parity.recording import Recording, named_inputs
 from parity.report import Report
+from parity.selection import (
+    Options,
+    choose_model,
+    chosen_dtype,
+    finds_its_own_taps,
+    is_port,
+    prepare_port,
+)
 from parity.settings import require_comparable
+from parity.tap_map import TapMap
+from parity.taps import takes
 from parity.weights import with_detail
-from torch_bridge.device import choose_device, usable_device
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
 Against = Literal["torch", "transformers"]
+Port: TypeAlias = Mapping[str, Any] | Callable[..., Any]
+"""An `nn.Module`, arrays by tap name, or a function that returns them."""
 
 
-def _dtype(asked: str | None, model: object, default: str) -> str:
-    """The type asked for, else a live model's own, else the default."""
-    name = str(asked or getattr(model, "dtype", default)).removeprefix("torch.")
-    if name not in TOLERANCES:
-        raise InputError(f"dtype cannot be {name!r}; {suggestion(name, TOLERANCES)}")
-    return name
+def make_inputs(
+    model: AnyModel,
+    *,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    seed: int | None = None,
+) -> dict[str, dict[str, np.ndarray]]:
+    """Parity's own input, as `compare` makes it from the same options.
+
+    For each of the runs "plain", "padded" and "packed" it has the keywords of a call: `tokens`,
+    and `mask` or `segment_ids`.
+    """
+    config = open_any(model).config
+    chosen = choose_input(config, batch_size=batch_size, seq_len=seq_len, seed=seed)
+    return named_inputs(chosen.tokens, chosen.layouts)
 
 
 def record(
     model: AnyModel,
     *,
     tokens: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    seed: int | None = None,
     dtype: str | None = None,
     mesh: "Mesh | None" = None,
     grads: bool = False,
@@ -55,26 +80,31 @@ def record(
     Args:
         model: A run folder, a model folder, a hub id, a `StoredModel` or a live model. A live
             `jaxmodel.Model` runs as it is.
-        tokens: (batch, seq) ids; seeded random ones by default.
+        tokens: (batch, seq) ids. They run plain, and again with `mask` and `segment_ids` if
+            those are given. By default, random tokens of a `batch_size` (2), `seq_len` (75) and
+            `seed` (0) run plain, with padding, and as packed documents.
         dtype: Like `mesh`, that of a live model by default. Otherwise float32.
         grads: Also record the gradients of the next-token loss.
         rope_length: Replaces the config's field of that name, here and in the replay.
     """
     _require_in_jax(model)
     stored = open_any(model).with_rope_length(rope_length)
-    tokens, dtype = checked_tokens(tokens, stored.config), _dtype(dtype, model, "float32")
-    return _record(model, stored, tokens, dtype, mesh, grads=grads, pinned=bool(rope_length))
+    random = {"batch_size": batch_size, "seq_len": seq_len, "seed": seed}
+    chosen = choose_input(stored.config, tokens, mask, segment_ids, **random)
+    dtype = chosen_dtype(dtype, model, "float32")
+    return _record(model, stored, chosen, dtype, mesh, grads=grads, pinned=bool(rope_length))
 
 
 def _record(
     model: Any,
     stored: StoredModel,
-    tokens: np.ndarray,
+    chosen: Input,
     dtype: str,
     mesh: "Mesh | None",
     *,
     grads: bool,
     pinned: bool,
+    for_port: bool = False,
 ) -> Recording:
     from jaxmodel.model.weights import from_stored
     from parity.sides.reference import can_run_as_is, record_runs
@@ -87,7 +117,14 @@ def _record(
                 model, "with another dtype, mesh or rope_length; leave those out"
             )
         model = from_stored(stored, dtype=dtype, mesh=mesh)
-    return record_runs(model, stored, tokens, grads=grads, own_rope_length=not pinned)
+    layouts = [layout for layout in chosen.layouts if takes(model.__call__, layout.arguments())]
+    if layouts != chosen.layouts:
+        advice = f"{type(model).__name__} must pass on mask= and segment_ids="
+        if not chosen.own:
+            raise InputError(advice)
+        notice(f"{advice} to be compared with padding and packed documents")
+    options = {"grads": grads, "own_rope_length": not pinned, "for_port": for_port}
+    return record_runs(model, stored, chosen.tokens, layouts, **options)
 
 
 def _require_in_jax(model: AnyModel) -> None:
@@ -97,7 +134,7 @@ def _require_in_jax(model: AnyModel) -> None:
         )
 
 
-def _require_in_pytorch(model: AnyModel, against: str) -> None:
+def _require_in_pytorch(model: object, against: str) -> None:
     if is_model_of(model, "jaxmodel.model"):
         require_no_custom_code(
             model, "in PyTorch; give it to record, or to compare as the first model"
@@ -114,106 +151,123 @@ def require_bridge_for_gradients(against: str, *, grads: bool) -> None:
         )
 
 
-def _require_options(against: str, device: str, tolerance: float | None, grads: bool) -> None:
-    if against not in ("torch", "transformers"):
-        raise InputError(f"against must be 'torch' or 'transformers', not {against!r}")
-    require_bridge_for_gradients(against, grads=grads)
-    if tolerance is not None and not 0 < tolerance < math.inf:
-        raise InputError(f"the tolerance must be above 0 and finite, not {tolerance}")
-    usable_device(device)
-
-
 def _with_same_rope_length(
-    model: AnyModel, stored: StoredModel, rope_length: int | None
+    model: object, stored: StoredModel, rope_length: int | None
 ) -> StoredModel:
     """PyTorch's model with the `rope_length` that JAX's was given. A live one keeps its own."""
     follows = stored.config.length_scalings and not is_model_of(model, "torch_bridge.model")
     return stored.with_rope_length(rope_length) if follows else stored
 
 
-def _candidate(model: Any, stored: StoredModel, against: str, device: str, dtype: str) -> Candidate:
-    chosen = choose_device(device).device
-    if against == "transformers":
-        from parity.sides.hugging_face import Transformers
-
-        return Transformers(stored, hugging_face_folder(model), device=chosen, dtype=dtype)
-    from parity.sides.bridge import Bridge
-    from torch_bridge.model import Model
-
-    if not isinstance(model, Model):
-        return Bridge(Model.from_stored(stored, device=chosen, dtype=dtype))
-    if dtype != _dtype(None, model, dtype) or device not in ("auto", str(model.device)):
-        raise InputError("a live torch_bridge model runs as it is; leave out dtype and device")
-    return Bridge(model)
-
-
 def replay(
     recording: Recording | PathLike,
-    model: AnyModel,
+    model: "AnyModel | Port",
     *,
     against: Against = "torch",
     device: str = "auto",
     dtype: str | None = None,
+    quantize: str | None = None,
     tolerance: float | None = None,
+    taps: "TapMap | None" = None,
+    layer: str | None = None,
+    call: Callable | None = None,
+    seq_first: bool = False,
 ) -> Report:
-    """Run the PyTorch side on a recording's input, and compare. This needs no JAX.
+    """Run the other side on a recording's input, and compare. This needs no JAX.
 
     Args:
-        model: As for `record`, but no run folder. A live `torch_bridge.Model` runs as it is.
+        model: As for `record`, but no run folder; a live `torch_bridge.Model` runs as it is. Or
+            a port: any other `nn.Module`, arrays by tap name, or a function that returns them.
         dtype: The recording's by default. The tolerance follows the coarser of the two, or the
             type that one side's weights were rounded to.
+        quantize: "int8" loads the bridge with such weights, and judges it by int8's tolerance.
+            A port gets only the tolerance.
         tolerance: For one layer alone, in place of the type's and of any measured limit.
+        taps: For a module, the submodule of each tap point, as in
+            `{"layers.*.attention": "model.layers.*.self_attn"}`. See also `Submodule`.
+        layer: The port is only this layer or branch, and gets JAX's input to it.
+        call: `call(module, input)` replaces the module's own call. It is also given `mask`,
+            `segment_ids` and `positions`, if it declares them.
+        seq_first: The module takes its input as (seq, batch, ...).
     """
+    options = Options(against, device, dtype, quantize, tolerance, taps, layer, call, seq_first)
     if not isinstance(recording, Recording):
         recording = Recording.load(recording)
-    stored = open_any(model, runs=False)
+    if is_port(model):
+        candidate, dtype = prepare_port(model, recording.config, options)(recording)
+        return judge(recording, candidate, None, dtype=dtype, tolerance=tolerance)
+    stored = open_second(model, runs=False)
     require_comparable(recording.config, stored.config)
-    _require_options(against, device, tolerance, bool(recording.gradients))
+    require_bridge_for_gradients(against, grads=bool(recording.gradients))
     _require_in_pytorch(model, against)
     if not recording.own_rope_length:
         stored = _with_same_rope_length(model, stored, recording.config.rope_length)
-    dtype = _dtype(dtype, model, recording.dtype)
-    candidate = _candidate(model, stored, against, device, dtype)
+    candidate, dtype = choose_model(model, stored, options, recording.dtype)
     return judge(recording, candidate, stored, dtype=dtype, tolerance=tolerance)
 
 
 def compare(
     model: AnyModel,
-    other: "AnyModel | None" = None,
+    other: "AnyModel | Port | None" = None,
     *,
     against: Against = "torch",
     tokens: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    seed: int | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
     device: str = "auto",
     mesh: "Mesh | None" = None,
     grads: bool = False,
     rope_length: int | None = None,
     tolerance: float | None = None,
+    taps: "TapMap | None" = None,
+    layer: str | None = None,
+    call: Callable | None = None,
+    seq_first: bool = False,
 ) -> Report:
     """Run `model` in JAX and `other` (by default the same) in PyTorch: `record`, then `replay`."""
-    ours = open_any(model)
-    other, theirs = (model, ours) if other is None else (other, open_any(other))
-    ours = ours.with_rope_length(rope_length)
+    options = Options(against, device, dtype, quantize, tolerance, taps, layer, call, seq_first)
+    opened = open_any(model)
+    ours = opened.with_rope_length(rope_length)
+    random = {"batch_size": batch_size, "seq_len": seq_len, "seed": seed}
+    chosen = choose_input(ours.config, tokens, mask, segment_ids, **random)
+    if other is not None and other is not model:
+        _require_in_jax(model)
+    our_dtype = chosen_dtype(None if quantize else dtype, model, "float32")
+    pinned = bool(rope_length)
+
+    # The candidate is prepared first, so that its problems come before any compilation.
+    if is_port(other):
+        if grads:
+            raise InputError("gradients are compared with the bridge only; leave out grads")
+        choose = prepare_port(other, ours.config, options)
+        brief = not finds_its_own_taps(other, options)
+        recording = _record(
+            model, ours, chosen, our_dtype, mesh, grads=False, pinned=pinned, for_port=brief
+        )
+        candidate, their_dtype = choose(recording)
+        return judge(recording, candidate, None, dtype=their_dtype, tolerance=tolerance)
+
+    other, theirs = (model, opened) if other is None else (other, open_second(other))
     theirs = _with_same_rope_length(other, theirs, rope_length)
     require_comparable(ours.config, theirs.config)
-    tokens = checked_tokens(tokens, ours.config)
-    _require_options(against, device, tolerance, grads)
-    if other is not model:
-        _require_in_jax(model)
+    require_bridge_for_gradients(against, grads=grads)
+    if grads and (quantize or is_quantized(other)):
+        raise InputError("int8 weights have no gradients; drop --grads or --quantize")
     if not (other is model and is_model_of(model, "jaxmodel.model")):
         _require_in_pytorch(other, against)
-    our_dtype = _dtype(dtype, model, "float32")
-    their_dtype = _dtype(dtype, other, our_dtype)
-
-    # The candidate loads first, so that its problems come before any compilation.
-    candidate = _candidate(other, theirs, against, device, their_dtype)
-    recording = _record(model, ours, tokens, our_dtype, mesh, grads=grads, pinned=bool(rope_length))
+    candidate, their_dtype = choose_model(other, theirs, options, our_dtype)
+    recording = _record(model, ours, chosen, our_dtype, mesh, grads=grads, pinned=pinned)
     report = judge(recording, candidate, theirs, dtype=their_dtype, tolerance=tolerance)
     weights = [with_detail(weight, ours, theirs) for weight in report.weights]
     return dataclasses.replace(report, weights=weights)
 
 
-def assert_close(model: AnyModel, other: "AnyModel | None" = None, **options: Any) -> Report:
+def assert_close(model: AnyModel, other: "AnyModel | Port | None" = None, **options: Any) -> Report:
     """`compare`, raising an `AssertionError` that names the first fault and holds the table."""
     __tracebackhide__ = True  # pytest shows the caller's line.
     report = compare(model, other, **options)

@@ -10,16 +10,15 @@ from jaxmodel.support.files import local_path
 from jaxmodel.support.progress import say
 from jaxmodel.terminal.console import Parser, positive_int, run_command
 from jaxmodel.terminal.prompts import checked_text
+from torch_bridge.switches import QUANTIZATIONS
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from jaxmodel.formats.stored import StoredModel
     from parity.report import Report
 
 _RANDOM_INPUT = ("batch_size", "seq_len", "seed")
 _JAX_SIDE = (*_RANDOM_INPUT, "prompt", "mesh", "rope_length")
-_PYTORCH_SIDE = ("device", "tolerance", "json", "html")
+_PYTORCH_SIDE = ("device", "quantize", "tolerance", "json", "html")
 
 
 def _parser() -> Parser:
@@ -43,12 +42,17 @@ def _parser() -> Parser:
         choices=("float32", "bfloat16", "float16"),
         help="the type of weights and activations (default: float32, or the recording's)",
     )
+    add(
+        "--quantize",
+        choices=QUANTIZATIONS,
+        help="load the bridge with int8 weights, and judge it against JAX in float32",
+    )
     add("--grads", action="store_true", default=None, help="compare the loss's gradients too")
     add(
         "--tolerance",
         type=float,
         metavar="X",
-        help="the relative error allowed in one layer (default: 1e-4 in float32, more in 16 bits)",
+        help="the relative error allowed in one layer (default: 1e-4 in float32, more in fewer bits)",
     )
     add("--device", help="for PyTorch: auto (the default), npu, cuda, cpu, npu:N or cuda:N")
     add("--mesh", metavar="SIZES", help="spread the JAX model over devices: tp=2,ep=2")
@@ -60,8 +64,10 @@ def _parser() -> Parser:
     )
     parser.add_version()
 
-    add = parser.add_argument_group("input (random tokens by default)").add_argument
-    add("--prompt", metavar="TEXT", help="this text, through the model's tokenizer")
+    add = parser.add_argument_group(
+        "input (by default random tokens: plain, padded and packed)"
+    ).add_argument
+    add("--prompt", metavar="TEXT", help="this text, with no padding or packed documents")
     add("--batch-size", type=positive_int, metavar="N", help="rows (default: 2)")
     add("--seq-len", type=positive_int, metavar="N", help="tokens in each row (default: 75)")
     add("--seed", type=int, metavar="N", help="the seed of the tokens (default: 0)")
@@ -86,15 +92,10 @@ def _refuse(args: argparse.Namespace, names: Sequence[str], reason: str) -> None
         raise InputError(f"{flag} has no effect with {reason}")
 
 
-def _tokens(args: argparse.Namespace, stored: "StoredModel") -> "np.ndarray":
-    import numpy as np
-
+def _tokens(prompt: str, stored: "StoredModel") -> list[list[int]]:
     from jaxmodel.formats.tokenizer import Tokenizer
-    from parity.inputs import random_tokens
 
-    if args.prompt is None:
-        return random_tokens(stored.config, **_given(args, _RANDOM_INPUT))
-    return np.array([Tokenizer(stored.assets).encode(checked_text(args.prompt))], np.int32)
+    return [list(Tokenizer(stored.assets).encode(checked_text(prompt)))]
 
 
 def _jax_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -109,9 +110,9 @@ def _jax_options(args: argparse.Namespace) -> dict[str, Any]:
     prepare(sizes.devices)
     stored = open_any(args.model)
     stored.config.check_mesh(sizes)
-    if stored.config.length_scalings:  # --rope-length may raise the model's max_length.
-        stored = stored.with_rope_length(args.rope_length)
-    options = _given(args, ("dtype", "grads", "rope_length")) | {"tokens": _tokens(args, stored)}
+    options = _given(args, ("dtype", "grads", "rope_length", *_RANDOM_INPUT))
+    if args.prompt is not None:
+        options["tokens"] = _tokens(args.prompt, stored)
     if args.mesh is not None:
         from jaxmodel.sharding import make_mesh
 
@@ -135,7 +136,7 @@ def _report(args: argparse.Namespace) -> "Report":
     from parity import api
     from parity.recording import Recording
 
-    options = _given(args, ("against", "device", "dtype", "tolerance"))
+    options = _given(args, ("against", "device", "dtype", "quantize", "tolerance"))
     if args.replay is not None:
         recording = Recording.load(args.replay)
         if args.grads and not recording.gradients:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from parity.metrics import Logits
 from parity.taps import depth_order, layer_of
 
-ISOLATED_CHECKS = ("alone", "cached")
+ISOLATED_CHECKS = ("alone", "cached", "padded", "padded cached", "packed")
 """The checks in which a layer was given JAX's input, so that its error is its own."""
 
 
@@ -22,6 +22,8 @@ class TapResult:
         tolerance: The fixed limit in `ISOLATED_CHECKS`. A measured limit can only be higher.
         accumulated_tolerance: The same in the other checks.
         limits: By check, that token's limit. It has every check that needs this tap point.
+        unchecked: What ran between the last compared tap point and this one. A failure here may
+            have its cause there.
     """
 
     name: str
@@ -29,6 +31,7 @@ class TapResult:
     tolerance: float
     accumulated_tolerance: float
     limits: dict[str, float]
+    unchecked: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def missing(self) -> list[str]:
@@ -102,8 +105,13 @@ def _setting_message(setting: SettingDifference) -> str:
 
 
 _CHECK_DESCRIPTIONS = {
-    "alone": "on identical input, its output",
-    "cached": "on identical input, its output through the cache",
+    "alone": "its output",
+    "cached": "its output through the cache",
+    "padded": "its output with padding",
+    "padded cached": "its output with padding through the cache",
+    "packed": "its output with packed documents",
+    "padded accumulated": "with padding and the error of earlier layers, its output",
+    "packed accumulated": "with packed documents and the error of earlier layers, its output",
     "accumulated": "with the error of earlier layers, its output",
     "decoding": "when PyTorch decodes, its output",
     "jax decoding": "when JAX decodes, its output",
@@ -112,20 +120,43 @@ _CHECK_DESCRIPTIONS = {
 }
 
 
+def _point_fault(point: TapResult, check: str) -> Fault:
+    what, before = _CHECK_DESCRIPTIONS[check], point.unchecked
+    if check in ISOLATED_CHECKS and not before:
+        what = f"on identical input, {what}"
+    fault = _over_limit(point.name, check, what, point.errors[check], point.limit(check))
+    if not before:
+        return fault
+    span = f"{before[0]} to {before[-1]}" if len(before) > 2 else " or ".join(before)
+    return fault._replace(message=f"{fault.message}; the cause is here or in {span} (not compared)")
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Findings:
-    """What a comparison found. `Report` adds the ways to show it."""
+    """What a comparison found. `Report` adds the ways to show it.
+
+    Attributes:
+        points: The tap points that were compared, and `not_compared` the names of the others.
+        logits: None if the candidate showed none.
+        inputs: The runs that the candidate was given, of "plain", "padded" and "packed".
+        not_given: The other runs that JAX made, each with the reason.
+        weights_compared: False for a port, whose weights and settings show only in its outputs.
+    """
 
     reference: str
     candidate: str
     shape: tuple[int, int]
     points: list[TapResult]
-    logits: Logits
+    logits: Logits | None
     experts: list[RoutingResult]
     weights: list[WeightDifference]
     settings: list[SettingDifference]
     gradients: list[WeightDifference]
     notes: list[str]
+    not_compared: list[str] = dataclasses.field(default_factory=list)
+    inputs: list[str] = dataclasses.field(default_factory=list)
+    not_given: dict[str, str] = dataclasses.field(default_factory=dict)
+    weights_compared: bool = True
 
     @property
     def passed(self) -> bool:
@@ -137,7 +168,7 @@ class Findings:
 
         A layer's own failure outranks an error that it may have inherited. Gradients come next,
         and since they flow backwards, the deepest wrong one is named. With no other fault, a tap
-        point that could not be compared is one.
+        point that gave no output is one, and so is having judged nothing.
         """
         own = [*self._routing_faults(), *self._point_faults(alone=True)]
         own += [
@@ -161,6 +192,9 @@ class Findings:
             if point.missing:
                 message = "its output was not captured, so it was not compared"
                 return Fault(layer_of(point.name), point.name, point.missing[0], message)
+        if all(error is None for point in self.points for error in point.errors.values()):
+            name = self.points[0].name if self.points else "embedding"
+            return Fault(layer_of(name), name, "coverage", "no token was judged, here or elsewhere")
         return None
 
     def _routing_faults(self) -> Iterator[Fault]:
@@ -174,11 +208,9 @@ class Findings:
 
     def _point_faults(self, *, alone: bool) -> Iterator[Fault]:
         for point in self.points:
-            for check, error in point.errors.items():
+            for check in point.errors:
                 if (check in ISOLATED_CHECKS) == alone and point.fails(check):
-                    yield _over_limit(
-                        point.name, check, _CHECK_DESCRIPTIONS[check], error, point.limit(check)
-                    )
+                    yield _point_fault(point, check)
 
     @property
     def verdict(self) -> str:
@@ -188,4 +220,7 @@ class Findings:
         errors = [e for point in self.points for e in point.errors.values()]
         errors += [gradient.error for gradient in self.gradients]
         but = f", but rounding left {errors.count(None)} of {len(errors)} checks unjudged"
-        return f"PASS: the two agree{but if None in errors else ''}."
+        total = len(self.points) + len(self.not_compared)
+        where = f" at {len(self.points)} of {total} tap points" if self.not_compared else ""
+        without = f"; not run {' or '.join(self.not_given)}" if self.not_given else ""
+        return f"PASS: the two agree{where}{but if None in errors else ''}{without}."

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,7 @@ from jaxmodel.formats.stored import StoredModel
 from jaxmodel.support.errors import InputError
 from jaxmodel.support.files import PathLike
 from jaxmodel.support.memory import host_memory, require_memory
+from parity.layouts import Layout, given_layouts, own_layouts
 from parity.taps import tap_points
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ AnyModel: TypeAlias = "PathLike | StoredModel | jaxmodel.Model | torch_bridge.Mo
 
 BATCH_SIZE = 2
 SEQ_LEN = 75  # More than a CPU's chunk, and a multiple of none.
-_TRACES_AT_ONCE = 12  # Both sides' runs, and float64 copies for the errors.
+_TRACES_AT_ONCE = 17  # Both sides' runs, and float64 copies for the errors.
 _PACKAGES = ("jaxmodel", "torch_bridge", "flax", "torch")
 _PATCHES = ("forward", "_forward_hooks", "_forward_pre_hooks")
 
@@ -36,6 +37,15 @@ _PATCHES = ("forward", "_forward_hooks", "_forward_pre_hooks")
 def is_model_of(model: object, module: str) -> bool:
     """Whether this is that module's `Model`, without importing its framework to find out."""
     return module in sys.modules and isinstance(model, sys.modules[module].Model)
+
+
+def is_torch_module(model: object) -> bool:
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+def is_transformers_model(model: object) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(model, library.PreTrainedModel)
 
 
 def require_no_custom_code(model: Any, reason: str) -> None:
@@ -57,18 +67,39 @@ def require_no_custom_code(model: Any, reason: str) -> None:
             raise InputError(f"this {type(module).__name__}'s own code would not run {reason}")
 
 
+def float_weights(model: "torch_bridge.Model") -> StoredModel:
+    """What the weights of a quantised model stand for."""
+    return StoredModel(
+        model.config, lambda name: model.float_weight(name).cpu().numpy(), model.assets
+    )
+
+
+def is_quantized(model: object) -> bool:
+    return is_model_of(model, "torch_bridge.model") and bool(getattr(model, "quantize", None))
+
+
+def open_second(model: Any, *, runs: bool = True) -> StoredModel:
+    """`open_any` for the model that PyTorch runs, which may be quantised."""
+    return float_weights(model) if is_quantized(model) else open_any(model, runs=runs)
+
+
 def open_any(model: Any, *, runs: bool = True) -> StoredModel:
     """The config and weights of any model. `runs` allows run folders, which need JAX."""
     if isinstance(model, StoredModel):
         return model
     if is_model_of(model, "torch_bridge.model"):
+        if is_quantized(model):
+            raise InputError("an int8 model is compared with its original; give that one first")
         return model.to_stored()
     if is_model_of(model, "jaxmodel.model"):
         from jaxmodel.model.weights import to_stored
 
         return to_stored(model)
     if not isinstance(model, str | os.PathLike):
-        raise InputError(f"expected a folder, a hub id or a model, not a {type(model).__name__}")
+        advice = "; a port goes second, after its original" if is_torch_module(model) else ""
+        raise InputError(
+            f"expected a folder, a hub id or a whole model, not a {type(model).__name__}{advice}"
+        )
     return open_source(model) if runs else formats.open_model(model)
 
 
@@ -88,19 +119,44 @@ def _require_fit(config: ModelConfig, batch_size: int, length: int) -> None:
     require_memory(size, host_memory(), "the taps", "use fewer tokens")
 
 
-def random_tokens(
-    config: ModelConfig, *, batch_size: int = BATCH_SIZE, seq_len: int | None = None, seed: int = 0
-) -> np.ndarray:
-    length = seq_len or min(SEQ_LEN, config.max_length or SEQ_LEN)
-    _require_fit(config, batch_size, length)
-    return np.random.default_rng(seed).integers(config.vocab_size, size=(batch_size, length))
+class Input(NamedTuple):
+    """Tokens, and the layouts in which they run besides the plain one. `own` is parity's own."""
+
+    tokens: np.ndarray
+    layouts: list[Layout]
+    own: bool
 
 
-def checked_tokens(tokens: ArrayLike | None, config: ModelConfig) -> np.ndarray:
+def choose_input(
+    config: ModelConfig,
+    tokens: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    **random: int | None,
+) -> Input:
+    """The caller's arrays, or else tokens of a `batch_size`, `seq_len` and `seed`."""
+    given = {name: value for name, value in random.items() if value is not None}
+    if tokens is not None:
+        for name in given:
+            raise InputError(f"{name} has no effect with tokens; drop one of them")
+        array = _checked_tokens(tokens, config)
+        return Input(array, given_layouts(array.shape, mask, segment_ids), own=False)
+    if mask is not None or segment_ids is not None:
+        raise InputError("mask and segment_ids describe your own input; give tokens too")
+    for name, value in given.items():
+        least = int(name != "seed")
+        if not isinstance(value, int | np.integer) or value < least:
+            raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
+    length = given.get("seq_len", min(SEQ_LEN, config.max_length or SEQ_LEN))
+    shape = given.get("batch_size", BATCH_SIZE), length
+    _require_fit(config, *shape)
+    array = np.random.default_rng(given.get("seed", 0)).integers(config.vocab_size, size=shape)
+    return Input(array.astype(np.int32), own_layouts(*shape), own=True)
+
+
+def _checked_tokens(tokens: ArrayLike, config: ModelConfig) -> np.ndarray:
     try:
-        array = random_tokens(config) if tokens is None else np.asarray(tokens)
-    except InputError:
-        raise
+        array = np.asarray(tokens)
     except ValueError:
         raise InputError("the rows of tokens must be equally long") from None
     if array.ndim != 2 or array.dtype.kind not in "iu":

@@ -6,96 +6,20 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxmodel.config import ModelConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.stored import StoredModel
-from parity import metrics, notes
+from parity import coverage, metrics, notes
 from parity.candidate import Candidate
-from parity.findings import ISOLATED_CHECKS, RoutingResult, TapResult, WeightDifference
+from parity.checks import Check, Pair, check_pair, run_pairs
+from parity.findings import ISOLATED_CHECKS, SettingDifference, TapResult, WeightDifference
+from parity.layouts import PLAIN, Layout
 from parity.limits import Limits, fixed_limits, measured_limits
 from parity.recording import Recording
 from parity.report import Report
 from parity.settings import setting_differences
-from parity.taps import (
-    Trace,
-    depth_order,
-    has_capacity,
-    routers,
-    tap_points,
-)
+from parity.taps import Trace, depth_order, tap_points
 from parity.tokenizer import tokenizer_differences
 from parity.weights import rewritten_gradients, weight_differences
-
-
-@dataclasses.dataclass
-class _Check:
-    """One PyTorch trace against one JAX trace.
-
-    Attributes:
-        errors: Of each tap point's `metrics.worst_token`. One that a trace lacks has only a limit.
-        judged: The tokens that no near-tie affected.
-    """
-
-    errors: dict[str, float | None]
-    limits: dict[str, float]
-    routing: list[RoutingResult]
-    judged: np.ndarray
-
-    @property
-    def fails(self) -> bool:
-        return any((error or 0) > self.limits[name] for name, error in self.errors.items())
-
-
-def _check(config: ModelConfig, got: Trace, want: Trace, limits: Limits, *, alone: bool) -> _Check:
-    """Errors at every tap point, leaving out the tokens that a near-tie routed differently."""
-    moes, everything = routers(config), np.ones(want["embedding"].shape[:2], bool)
-    check, feeding = _Check({}, {}, [], everything), None
-    allowed = limits.alone if alone else limits.accumulated
-    for tap in tap_points(config):
-        if tap.input != feeding:
-            # A different expert changes its token, and through the next mixer all later ones.
-            check.judged = everything if alone else np.minimum.accumulate(check.judged, axis=1)
-            feeding = tap.input
-        if (experts := f"{tap.name}.experts") in got and feeding is not None:
-            router, scores = moes[tap.name].router, f"{tap.name}.scores"
-            slack = min(allowed[tap.name].min(), 1.0)
-            if not alone:  # The scores inherit the error of the layer's input.
-                slack = np.clip(allowed[feeding], slack, 1.0)
-            ties, faults = metrics.compare_choices(
-                got[experts], want[experts], want[scores], got.get(scores), router, slack
-            )
-            check.routing.append(
-                RoutingResult(tap.name, ties.size, int(ties.sum()), int(faults.sum()))
-            )
-            # Under a capacity, it also changes which other tokens are dropped.
-            check.judged = check.judged & ~(ties.any() if router.capacity_factor else ties)
-        if tap.name in got and tap.name in want:
-            check.errors[tap.name], check.limits[tap.name] = metrics.worst_token(
-                got[tap.name], want[tap.name], check.judged, allowed[tap.name]
-            )
-        elif tap.name != "logits" or tap.name in want:  # A scan's run is recorded without logits.
-            check.limits[tap.name] = float(min(allowed[tap.name].min(), 1.0))
-    return check
-
-
-def _pairs(recording: Recording, candidate: Candidate) -> dict[str, tuple[Trace, Trace]]:
-    """For each check, a run of the candidate and the recorded run that it is compared with."""
-    tokens, runs = recording.tokens, dict(recording.runs)
-    full = decoded = runs.pop("full")
-    decodes = "decoding" in runs and candidate.decodes_like_a_full_pass(tokens.shape[1])
-    if has_capacity(recording.config):
-        decoded = runs.pop("decoding", full)
-    plain = candidate.run(tokens)
-    # The embedding has no input but the tokens, so its accumulated error is its own.
-    pairs = {
-        "alone": (candidate.run(tokens, inputs=full) | {"embedding": plain["embedding"]}, full)
-    }
-    if decodes:
-        pairs["cached"] = candidate.run(tokens, inputs=decoded, cached=True), decoded
-    pairs["accumulated"] = plain, full
-    if decodes:
-        pairs["decoding"] = candidate.run(tokens, cached=True), decoded
-    return pairs | {f"jax {name}": (plain, run) for name, run in runs.items()}
 
 
 def _gradients(
@@ -114,93 +38,134 @@ def _gradients(
     return gradients
 
 
+def _settings(recording: Recording, stored: StoredModel) -> list[SettingDifference]:
+    own = recording.own_rope_length
+    settings = setting_differences(recording.config, stored.config, own_rope_length=own)
+    if recording.assets is not None:
+        settings += tokenizer_differences(recording.assets, stored.assets)
+    return settings
+
+
+def _run(recording: Recording, candidate: Candidate) -> tuple[dict[str, Pair], dict[str, str]]:
+    """The pairs of every layout that the candidate takes, and why it takes no others."""
+    pairs, not_given = {}, {}
+    for layout in (PLAIN, *recording.layouts):
+        if (reason := candidate.refusal(layout, recording.tokens.shape)) is None:
+            pairs |= run_pairs(recording, candidate, layout)
+        elif layout is not PLAIN:
+            not_given[layout.name] = reason
+    return pairs, not_given
+
+
 def judge(
     recording: Recording,
     candidate: Candidate,
-    stored: StoredModel,
+    stored: StoredModel | None,
     *,
     dtype: str,
     tolerance: float | None,
 ) -> Report:
-    """`stored` and `dtype` are the candidate's. A `tolerance` that is given is never raised."""
+    """`stored` and `dtype` are the candidate's; a port has no `stored`.
+
+    A `tolerance` that is given is never raised.
+    """
     config, tokens, full = recording.config, recording.tokens, recording.runs["full"]
-    settings = setting_differences(config, stored.config, own_rope_length=recording.own_rope_length)
-    if recording.assets is not None:
-        settings += tokenizer_differences(recording.assets, stored.assets)
-    weights = weight_differences(recording, stored) + candidate.unloaded_weights()
+    theirs = stored.config if stored else config
+    weights = weight_differences(recording, stored, candidate.in_int8()) if stored else []
+    weights += candidate.unloaded_weights()
     computed = metrics.coarsest(dtype, recording.dtype)
     coarsest = metrics.coarsest(computed, *(w.rounded_to for w in weights if w.rounded_to))
+    floor = tolerance or metrics.TOLERANCES[coarsest]
 
-    pairs = _pairs(recording, candidate)
-    drafts = (
-        candidate.drafts and config.named_layers().keys() == stored.config.named_layers().keys()
-    )
-    tapped = config if drafts else config.replace(mtp=None)
-    alone, plain = pairs["alone"][0], pairs["accumulated"][0]
+    pairs, not_given = _run(recording, candidate)
+    drafts = candidate.drafts and config.named_layers().keys() == theirs.named_layers().keys()
+    tapped, required = config if drafts else config.replace(mtp=None), candidate.required
+    compared = {tap.name for tap in tap_points(tapped)}
+    if required is not None:
+        compared &= required.union(*(pair.got for pair in pairs.values()))
+    gaps = coverage.gaps(tapped, compared, candidate.start)
     gradients = candidate.gradients(tokens) if recording.gradients else {}
-    rewritten = rewritten_gradients(config, stored.config) if gradients else set()
+    rewritten = rewritten_gradients(config, theirs) if gradients else set()
     gradients = {name: sketch for name, sketch in gradients.items() if name not in rewritten}
 
-    def evaluate(limits: Limits) -> tuple[dict[str, _Check], list[WeightDifference]]:
+    def got(check: str) -> Trace:
+        return pairs[check].got if check in pairs else {}
+
+    def evaluate(layout: Layout, limits: Limits) -> tuple[dict[str, Check], list[WeightDifference]]:
         checks = {
-            k: _check(tapped, *pair, limits, alone=k in ISOLATED_CHECKS)
-            for k, pair in pairs.items()
+            name: check_pair(tapped, pair, limits, gaps, required, alone=name in ISOLATED_CHECKS)
+            for name, pair in pairs.items()
+            if pair.layout is layout
         }
+        if not (gradients and layout is PLAIN):
+            return checks, []
         same_routes = bool(checks["accumulated"].judged.all())
         return checks, _gradients(recording, gradients, limits, judged=same_routes)
 
-    floor = tolerance or metrics.TOLERANCES[coarsest]
-    limits = fixed_limits(recording, floor)
-    checks, by_weight = evaluate(limits)
-    # Measuring takes many more runs and only raises limits, so what has passed does not need it.
-    exceeded = any(c.fails for c in checks.values()) or any(g.fails for g in by_weight)
-    if exceeded and not tolerance:
-        limits = measured_limits(
-            recording, candidate, coarsest, alone=alone, plain=plain, gradients=gradients
-        )
-        checks, by_weight = evaluate(limits)
+    fixed = plain_limits = fixed_limits(recording, floor, gaps)
+    checks: dict[str, Check] = {}
+    by_weight: list[WeightDifference] = []
+    layouts = list(dict.fromkeys(pair.layout for pair in pairs.values()))
+    for layout in layouts:
+        found, wrong = evaluate(layout, fixed)
+        # Measuring takes many more runs and only raises limits, so a pass does not need it.
+        exceeded = any(c.fails for c in found.values()) or any(g.fails for g in wrong)
+        if exceeded and not tolerance and candidate.takes_noise:
+            own = {"alone": got(layout.name), "plain": {}, "gradients": {}}
+            if layout is PLAIN:
+                own = {"alone": got("alone"), "plain": got("accumulated"), "gradients": gradients}
+            limits = measured_limits(recording, candidate, layout, coarsest, gaps, **own)
+            found, wrong = evaluate(layout, limits)
+            plain_limits = limits if layout is PLAIN else plain_limits
+        checks |= found
+        by_weight += wrong
+
     points = [
         TapResult(
             tap.name,
             {name: c.errors[tap.name] for name, c in checks.items() if tap.name in c.errors},
-            floor,
-            metrics.accumulated_tolerance(floor, tap.depth),
+            float(fixed.alone[tap.name].min()),
+            float(fixed.accumulated[tap.name].min()),
             {name: c.limits[tap.name] for name, c in checks.items() if tap.name in c.limits},
+            gaps[tap.name].names,
         )
         for tap in tap_points(tapped)
+        if tap.name in compared
     ]
-
-    judged = {name: check.judged for name, check in checks.items()}
+    not_compared = [tap.name for tap in tap_points(tapped) if tap.name not in compared]
+    failed = {name for name, check in checks.items() if check.fails}
+    first = next(iter(pairs.values())).got
     all_notes = [
         *notes.on_missing_taps(points, candidate.name),
+        *notes.on_taps_left_out(not_compared, tapped, candidate.start),
         *notes.on_capacity(config, decodes="decoding" in checks),
-        *notes.on_ties(judged, grads=bool(gradients)),
-        *notes.on_rounding(limits, coarsest, coarsest if tolerance else computed),
-        *notes.on_hidden_routers(tapped, candidate.name, plain),
+        *notes.on_ties({name: c.judged for name, c in checks.items()}, grads=bool(gradients)),
+        *notes.on_rounding(plain_limits, coarsest, coarsest if tolerance else computed),
+        *notes.on_hidden_routers(tapped, candidate.name, first, compared),
         *([] if tapped == config else ["Multi-token prediction was not compared."]),
-        *candidate.notes(tokens.shape[1], cache_fails=any(p.fails("cached") for p in points)),
-        *notes.on_rewritten_gradients(rewritten),
+        *candidate.notes(tokens.shape[1], failed=failed),
+        *notes.on_inputs_not_given(not_given, candidate.name),
+        *notes.on_gradients(recording, gradients, rewritten),
         *notes.on_what_did_not_run(recording, stored),
     ]
+    logits = got("accumulated").get("logits")
     report = Report(
         reference=recording.description,
         candidate=candidate.describe(),
         shape=tokens.shape,
         points=points,
-        logits=metrics.compare_logits(plain["logits"], full["logits"]),
-        experts=checks["alone"].routing,
+        logits=None if logits is None else metrics.compare_logits(logits, full["logits"]),
+        experts=next(iter(checks.values())).routing,
         weights=weights,
-        settings=settings,
+        settings=_settings(recording, stored) if stored else [],
         gradients=by_weight,
         notes=all_notes,
+        not_compared=not_compared,
+        inputs=[layout.name for layout in layouts],
+        not_given=not_given,
+        weights_compared=stored is not None,
     )
-    fault = report.first_fault
-    own = (*ISOLATED_CHECKS, "experts", "weights", "settings")
-    inherited = fault and fault.check not in own and not any(point.missing for point in points)
-    if tolerance and coarsest != "float32" and inherited:
-        note = (
-            f"No layer fails alone, and rounding to {coarsest} may add up to this; "
-            "without --tolerance, the limits allow for that."
-        )
-        return dataclasses.replace(report, notes=[*all_notes, note])
+    if coarsest != "float32" and (tolerance or not candidate.takes_noise):
+        extra = notes.on_fixed_limits(report, coarsest, measurable=candidate.takes_noise)
+        return dataclasses.replace(report, notes=[*all_notes, *extra])
     return report

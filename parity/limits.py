@@ -13,10 +13,12 @@ import numpy as np
 from jaxmodel.support.progress import track
 from parity import metrics
 from parity.candidate import Candidate
+from parity.coverage import Gap
+from parity.layouts import Layout
 from parity.recording import Recording
 from parity.taps import Trace, tap_points
 
-NOISE = {"float32": 2**-20, "float16": 2**-11, "bfloat16": 2**-8}
+NOISE = {"float32": 2**-20, "float16": 2**-11, "bfloat16": 2**-8, "int8": 2**-7}
 """The largest error of one rounding. float32 also rounds each term of a sum, so it gets 16."""
 DRAWS = 8
 """How many runs with noise there are. The largest change counts."""
@@ -33,15 +35,16 @@ class Limits:
     gradients: dict[str, float]
 
 
-def fixed_limits(recording: Recording, tolerance: float) -> Limits:
+def fixed_limits(recording: Recording, tolerance: float, gaps: Mapping[str, Gap]) -> Limits:
     config, shape = recording.config, recording.tokens.shape
     taps = list(tap_points(config))
+
+    def after(layers: int) -> np.ndarray:
+        return np.full(shape, metrics.accumulated_tolerance(tolerance, layers))
+
     return Limits(
-        {tap.name: np.full(shape, tolerance) for tap in taps},
-        {
-            tap.name: np.full(shape, metrics.accumulated_tolerance(tolerance, tap.depth))
-            for tap in taps
-        },
+        {tap.name: after(gaps[tap.name].layers if tap.name in gaps else 0) for tap in taps},
+        {tap.name: after(tap.depth) for tap in taps},
         dict.fromkeys(
             recording.gradients, metrics.accumulated_tolerance(tolerance, 2 * len(config.stack))
         ),
@@ -51,36 +54,46 @@ def fixed_limits(recording: Recording, tolerance: float) -> Limits:
 def measured_limits(
     recording: Recording,
     candidate: Candidate,
+    layout: Layout,
     dtype: str,
+    gaps: Mapping[str, Gap],
     *,
     alone: Trace,
     plain: Trace,
     gradients: Mapping[str, np.ndarray],
 ) -> Limits:
-    """The limits for this model. The last three arguments are the candidate's own results."""
-    tokens, full, tolerance = recording.tokens, recording.runs["full"], metrics.TOLERANCES[dtype]
-    fixed, changes = fixed_limits(recording, tolerance), fixed_limits(recording, 0.0)
+    """The limits for this model and layout.
 
-    def keep_largest(largest: dict[str, np.ndarray], got: Trace, want: Trace) -> None:
+    The last three arguments are the candidate's own results. One that is empty is not run again.
+    """
+    tokens, full = recording.tokens, recording.full_pass(layout)
+    tolerance, real = metrics.TOLERANCES[dtype], layout.real(tokens.shape)
+    fixed, changes = fixed_limits(recording, tolerance, gaps), fixed_limits(recording, 0.0, gaps)
+
+    def keep_largest(largest: dict[str, np.ndarray], inputs: Trace | None, want: Trace) -> None:
+        got = candidate.run(tokens, layout=layout, inputs=inputs) if want else {}
         for name in largest.keys() & got.keys():
-            errors = metrics.token_errors(got[name], want[name])
+            errors = metrics.token_errors(got[name], want[name], real)
             largest[name] = np.fmax(largest[name], _finite(errors))
 
     for seed in track(range(DRAWS), "rounding"):
         with candidate.with_noise(NOISE[dtype], seed):
-            keep_largest(changes.alone, candidate.run(tokens, inputs=full), alone)
-            keep_largest(changes.accumulated, candidate.run(tokens), plain)
+            keep_largest(changes.alone, full, alone)
+            keep_largest(changes.accumulated, None, plain)
             again = candidate.gradients(tokens) if gradients else {}
         for name, error in metrics.gradient_errors(again, gradients).items():
             if name in changes.gradients:
                 changes.gradients[name] = max(changes.gradients[name], float(_finite(error)))
 
-    def outliers_only(limits: np.ndarray) -> np.ndarray:
+    def outliers_only(name: str) -> np.ndarray:
         """Scaled so that the median token keeps the tolerance: an imprecise layer must fail."""
-        return limits * tolerance / max(tolerance, np.median(limits))
+        limits = MARGIN * changes.alone[name]
+        if name in gaps and gaps[name].layers:  # Several layers' errors have added up.
+            return limits
+        return limits * tolerance / max(tolerance, np.median(limits[real]))
 
     return Limits(
-        {k: _raised(x, outliers_only(MARGIN * changes.alone[k])) for k, x in fixed.alone.items()},
+        {k: _raised(x, outliers_only(k)) for k, x in fixed.alone.items()},
         {k: _raised(x, MARGIN * changes.accumulated[k]) for k, x in fixed.accumulated.items()},
         {k: float(_raised(x, MARGIN * changes.gradients[k])) for k, x in fixed.gradients.items()},
     )

@@ -10,8 +10,11 @@ from jaxtyping import Bool, Float, Int
 from jaxmodel.config import RouterConfig
 from parity.taps import depth_order
 
-TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 6e-2}
-"""For one layer alone. The 16-bit ones are eight times the spacing of numbers near 1."""
+TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 6e-2, "int8": 8e-2}
+"""For one layer alone. The 16-bit ones are eight times the spacing of numbers near 1.
+
+int8 puts an error of about 1% into each matmul, so it gets eight times that.
+"""
 
 # A gradient that is zero in exact arithmetic, such as a key bias's, is pure rounding. So none
 # is judged on a scale below this share of the largest in its layer.
@@ -28,9 +31,11 @@ def accumulated_tolerance(tolerance: float, depth: int) -> float:
 
 
 def token_errors(
-    got: Float[np.ndarray, "batch seq width"], want: Float[np.ndarray, "batch seq width"]
+    got: Float[np.ndarray, "batch seq width"],
+    want: Float[np.ndarray, "batch seq width"],
+    real: Bool[np.ndarray, "batch seq"] | bool = True,
 ) -> Float[np.ndarray, "batch seq"]:
-    """Each token's distance, relative to its own size or the median one if larger.
+    """Each real token's distance, relative to its own size or the median one if larger.
 
     Each token has its own scale because trained models have a few with huge activations, which
     would hide the errors of all others.
@@ -38,7 +43,7 @@ def token_errors(
     want = want.astype(np.float64)
     with np.errstate(invalid="ignore"):
         sizes, distances = np.linalg.norm(want, axis=-1), np.linalg.norm(got - want, axis=-1)
-    return ratio(distances, np.maximum(sizes, np.median(sizes)))
+    return np.where(real, ratio(distances, np.maximum(sizes, np.median(sizes[real]))), 0)
 
 
 def worst_token(

@@ -3,22 +3,25 @@
 import dataclasses
 import json
 import zlib
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jaxtyping import Float
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.formats.native import upgrade_v1
 from jaxmodel.formats.stored import Assets
-from jaxmodel.support.errors import InputError
+from jaxmodel.support.errors import InputError, suggestion
 from jaxmodel.support.files import PathLike, local_path, require_version
+from parity.layouts import PLAIN, Layout
 from parity.output import write_file
 from parity.sketches import ROUNDINGS
-from parity.taps import Trace
+from parity.taps import Trace, branch_taps, require_start, tap_points
 
-VERSION = 2
+VERSION = 3
 _KEY = "jaxmodel-parity recording"
 MARK = f'"{_KEY}":'.encode()
 
@@ -30,13 +33,16 @@ class Recording:
     Attributes:
         description: The version, device and type of the runs.
         runs: "full" is the plain pass. "decoding" went through the cache, and "associative" and
-            "sequential" used that scan, in the branches that have it.
+            "sequential" used that scan, in the branches that have it. "padded" and "packed" are
+            the full passes of `layouts`.
         weights: A sketch of each weight.
         gradients: A sketch of each weight's gradient, if those were asked for.
         rounded_weights: For each 16-bit type, a sketch of each weight rounded to it.
         assets: The tokenizer's files. Version 1 holds neither these nor `rounded_weights`.
         own_rope_length: The config's `rope_length` is the model's. If not, it was given for this
             comparison, and a replay gives it to the other model too.
+        layouts: The padding and the documents with which the tokens also ran. From version 3.
+        norms: The weights of the norms before the branches, for `input_of`. From version 3.
     """
 
     config: ModelConfig = dataclasses.field(repr=False)
@@ -51,11 +57,51 @@ class Recording:
     )
     assets: Assets | None = dataclasses.field(default=None, repr=False)
     own_rope_length: bool = dataclasses.field(default=False, repr=False)
+    layouts: tuple[Layout, ...] = dataclasses.field(default=(), repr=False)
+    norms: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def inputs(self) -> dict[str, dict[str, np.ndarray]]:
+        """The keywords of each run's call: "plain" and, if they ran, "padded" and "packed"."""
+        return named_inputs(self.tokens, self.layouts)
+
+    def full_pass(self, layout: Layout) -> Trace:
+        return self.runs["full" if layout is PLAIN else layout.name]
+
+    def input_of(self, layer: str, run: str = "plain") -> Float[np.ndarray, "batch seq hidden"]:
+        """What JAX gave a layer ("layers.3") or a branch ("layers.3.moe") in one of `inputs`.
+
+        A branch's input has been through its norm. Padding holds the plain run's values, so that
+        it shows wherever it leaks.
+        """
+        require_start(self.config, layer)
+        layouts = {layout.name: layout for layout in (PLAIN, *self.layouts)}
+        if run not in layouts:
+            raise InputError(f"the recording has no run {run!r}; {suggestion(run, layouts)}")
+        source = next(tap.input for tap in tap_points(self.config) if tap.name == layer) or ""
+        if layer == "logits" and self.config.output_norm:
+            source = "final_norm"
+        real = layouts[run].real(self.tokens.shape)[..., None]
+        x = np.where(real, self.full_pass(layouts[run])[source], self.runs["full"][source])
+        return self._normed(layer, x) if layer in branch_taps(self.config) else x
+
+    def _normed(self, branch: str, x: np.ndarray) -> np.ndarray:
+        if not self.norms:
+            raise InputError("a recording before version 3 holds no branch's input; record again")
+        name, norm, x = branch_norms(self.config)[branch], self.config.norm, x.astype(np.float64)
+        if norm.type == "layer":
+            x = x - x.mean(-1, keepdims=True)
+        x = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + norm.eps)
+        x = x * (self.norms[f"{name}_scale"] + norm.zero_centered)
+        x = x + self.norms.get(f"{name}_bias", 0)
+        return (x * branch_taps(self.config)[branch].input_scale).astype(np.float32)
 
     def save(self, path: PathLike) -> None:
         """Write one file. Only an earlier recording is replaced."""
         groups = self.runs | {"weights": self.weights, "gradients": self.gradients}
         groups |= {f"{dtype} weights": one for dtype, one in self.rounded_weights.items()}
+        groups |= {f"{layout.name} input": layout.arguments() for layout in self.layouts}
+        groups["norms"] = self.norms
         if self.assets is not None:
             groups["files"] = {k: np.frombuffer(v, np.uint8) for k, v in self.assets.files}
         arrays = {"input/tokens": np.ascontiguousarray(self.tokens)} | {
@@ -69,6 +115,7 @@ class Recording:
             "dtype": self.dtype,
             "description": self.description,
             "runs": list(self.runs),
+            "layouts": [layout.name for layout in self.layouts],
             "files": self.assets and [name for name, _ in self.assets.files],
             "own_rope_length": self.own_rope_length,
         }
@@ -114,7 +161,23 @@ class Recording:
             {dtype: found for dtype in ROUNDINGS if (found := group(f"{dtype} weights"))},
             None if files is None else assets,
             header.get("own_rope_length", False),
+            tuple(Layout(**group(f"{name} input")) for name in header.get("layouts", ())),
+            group("norms"),
         )
+
+
+def named_inputs(tokens: np.ndarray, layouts: Iterable[Layout]) -> dict[str, dict[str, np.ndarray]]:
+    calls = {layout.name: {"tokens": tokens} | layout.arguments() for layout in (PLAIN, *layouts)}
+    return {run: {name: x.copy() for name, x in call.items()} for run, call in calls.items()}
+
+
+def branch_norms(config: ModelConfig) -> dict[str, str]:
+    """For each branch's tap point, how the names of its norm's weights begin."""
+    return {
+        f"{name}.{branch.kind}": f"{name}.{norm}"
+        for name, layer in config.named_layers().items()
+        for norm, branch in zip(layer.norm_names, layer.branches, strict=True)
+    }
 
 
 def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:

@@ -9,7 +9,7 @@ from parity.findings import Findings
 from parity.render.page import render_page
 from parity.render.tables import render_text
 
-VERSION = 2
+VERSION = 3
 
 
 class Report(Findings):

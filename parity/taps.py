@@ -3,14 +3,15 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmodel.config import LayerConfig, ModelConfig, MoEConfig
+from jaxmodel.config.branches import BranchConfig
 from jaxmodel.config.mtp import MTP_INPUT
-from jaxmodel.support.errors import InputError
+from jaxmodel.support.errors import InputError, suggestion
 
 Trace = dict[str, np.ndarray]
 """One run: a (batch, seq, ...) array for each tap point, and each router's choices and scores."""
@@ -61,14 +62,18 @@ def depth_order(name: str) -> float:
     return -1 if name in ("embedding", "positions") else math.inf
 
 
-def routers(config: ModelConfig) -> dict[str, MoEConfig]:
-    """Each mixture of experts, by the name of its tap point."""
+def branch_taps(config: ModelConfig) -> dict[str, BranchConfig]:
+    """Each branch, by the name of its tap point."""
     return {
         f"{name}.{branch.kind}": branch
         for name, layer in config.named_layers().items()
         for branch in layer.branches
-        if isinstance(branch, MoEConfig)
     }
+
+
+def routers(config: ModelConfig) -> dict[str, MoEConfig]:
+    """Each mixture of experts, by the name of its tap point."""
+    return {name: one for name, one in branch_taps(config).items() if isinstance(one, MoEConfig)}
 
 
 def has_capacity(config: ModelConfig) -> bool:
@@ -79,6 +84,38 @@ def has_capacity(config: ModelConfig) -> bool:
 def trace_names(config: ModelConfig) -> list[str]:
     routing = [f"{name}.{part}" for name in routers(config) for part in ("experts", "scores")]
     return [tap.name for tap in tap_points(config)] + routing
+
+
+def require_start(config: ModelConfig, name: str) -> None:
+    """Refuse a `layer=` that is no tap point, or one that is computed from tokens."""
+    names = [tap.name for tap in tap_points(config) if not tap.name.endswith("embedding")]
+    if name not in names:
+        raise InputError(f"layer cannot be {name!r}; {suggestion(str(name), names)}")
+
+
+def comparable_names(config: ModelConfig, start: str | None) -> list[str]:
+    """What a candidate that begins at `start` may show: tap points, and routers' choices."""
+    moes, names = routers(config), []
+    for tap in tap_points(config):
+        names += [f"{tap.name}.experts"] * (tap.name in moes) + [tap.name]
+    if start is None:
+        return names
+    require_start(config, start)
+    own = [name for name in names if f"{name}.".startswith(f"{start}.")]
+    return own if start in branch_taps(config) else names[names.index(own[0]) :]
+
+
+def unknown_tap(name: str, config: ModelConfig, start: str | None) -> InputError:
+    if name in comparable_names(config, None):
+        return InputError(f"{name!r} is not computed from the input of layer={start!r}; drop it")
+    known = comparable_names(config, start)
+    if "*" in name:
+        known = [re.sub(r"\d+", "*", one) for one in known]
+    advice = suggestion(name, set(known))
+    owner = ".".join(name.split(".")[:2])
+    if layer := config.named_layers().get(owner):
+        advice = f"{owner} has {' and '.join(f'{owner}.{one.kind}' for one in layer.branches)}"
+    return InputError(f"the model has no tap point {name!r}; {advice}")
 
 
 def residual_before(layer: int) -> str:
@@ -104,26 +141,33 @@ def empty_caches(model: Any, tokens: np.ndarray, *, cached: bool) -> list[Any]:
     return [make(*tokens.shape) if cached else None for make in makers]
 
 
+def takes(method: Callable, arguments: Mapping[str, object]) -> bool:
+    """Whether a model's call, which a subclass may have narrowed, accepts these keywords."""
+    try:
+        inspect.signature(method).bind_partial(None, **arguments)
+    except TypeError:
+        return False
+    return True
+
+
 def call_with_taps(
-    model: Any, method: Callable, tokens: np.ndarray, caches: list[Any]
+    model: Any, method: Callable, tokens: np.ndarray, caches: list[Any], **layout: np.ndarray
 ) -> tuple[dict[str, Any], list[Any]]:
     """Call a model of either framework, whose call is `method`: its taps, and its caches.
 
     Multi-token prediction gets the same tokens, since later ones are not known while decoding.
     """
     advice = f"{type(model).__name__} must pass on cache= and taps=, and return the whole Output"
-    try:
-        inspect.signature(method).bind(tokens, cache=caches[0], taps=True)
-    except TypeError:
-        raise InputError(advice) from None
-    out = model(tokens, cache=caches[0], taps=True)
+    if not takes(method, {"cache": caches[0], "taps": True}):
+        raise InputError(advice)
+    out = model(tokens, cache=caches[0], taps=True, **layout)
     taps = getattr(out, "aux", {}) | {"logits": getattr(out, "logits", None)}
     if taps["logits"] is None or "embedding" not in taps or (caches[0] and out.cache is None):
         raise InputError(advice)
     after = [out.cache]
     for block, cache in enumerate(caches[1:]):
         options = {"depth": block + 1, "cache": cache, "logits": "none", "taps": True}
-        out = model.draft(out.aux[MTP_INPUT], tokens, **options)
+        out = model.draft(out.aux[MTP_INPUT], tokens, **options, **layout)
         taps |= {f"mtp.{block}.{name}": tap for name, tap in out.aux.items()}
         after.append(out.cache)
     names = trace_names(model.config)

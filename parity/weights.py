@@ -10,10 +10,12 @@ import numpy as np
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.compare import Difference, differences
 from jaxmodel.config.fields import Rewrite
+from jaxmodel.config.specs import WeightSpec
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.adapting import adapted
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.support.progress import track
+from parity.candidate import Quantized
 from parity.findings import WeightDifference
 from parity.metrics import ratio
 from parity.recording import Recording
@@ -23,6 +25,7 @@ from parity.sketches import ROUNDINGS, WEIGHT_WIDTH, rounded, sketch
 TOLERANCE = 1e-6
 """A few steps of float32, which a conversion may take."""
 _SUMMATION_NOISE = 1e-12
+_INT8_STEPS = 0.55  # Half a step, and room for a scale that is rounded to 16 bits.
 
 
 def _rewrites(reference: ModelConfig, candidate: ModelConfig) -> list[Difference]:
@@ -57,8 +60,10 @@ def rewritten_gradients(reference: ModelConfig, candidate: ModelConfig) -> set[s
     return names
 
 
-def weight_differences(recording: Recording, candidate: StoredModel) -> list[WeightDifference]:
-    """The weights that differ. One passes only if it is the other, rounded to a 16-bit type."""
+def weight_differences(
+    recording: Recording, candidate: StoredModel, int8: Quantized | None = None
+) -> list[WeightDifference]:
+    """The weights that differ. One passes only if it is the other, rounded to fewer bits."""
     ours, theirs = weight_specs(recording.config), weight_specs(candidate.config)
     rewritten = bool(_rewrites(recording.config, candidate.config))
     found = []
@@ -68,13 +73,37 @@ def weight_differences(recording: Recording, candidate: StoredModel) -> list[Wei
             found.append(
                 WeightDifference(name, math.inf, TOLERANCE, f"{shapes[0]} and {shapes[1]}")
             )
-        elif weight := _compare(name, recording, candidate, rewritten=rewritten):
+            continue
+        weight = None
+        if not int8 or name not in int8.names or int8.has_original:
+            weight = _compare(name, recording, candidate, rewritten=rewritten)
+        if int8 and name in int8.names and not (weight and weight.fails):
+            limit = _int8_tolerance(int8.values.read(name), theirs[name])
+            weight = _compare(name, recording, int8.values, rewritten=rewritten, int8_limit=limit)
+        if weight:
             found.append(weight)
     return found
 
 
+def _int8_tolerance(weight: np.ndarray, spec: WeightSpec) -> float:
+    """The relative distance if every value were off by as much as rounding allows.
+
+    Each output has 127 steps to its largest magnitude. Honest rounding gives 0.55 of this.
+    """
+    shared = spec.axes[1:] if spec.role == "embedding" else spec.inputs
+    steps = np.abs(weight).max(tuple(map(spec.axes.index, shared))).astype(np.float64) / 127
+    distance = _INT8_STEPS * math.sqrt(np.square(steps).mean() * weight.size)
+    limit = float(ratio(distance, float(np.linalg.norm(weight))))
+    return max(limit, TOLERANCE) if math.isfinite(limit) else TOLERANCE
+
+
 def _compare(
-    name: str, recording: Recording, candidate: StoredModel, *, rewritten: bool
+    name: str,
+    recording: Recording,
+    candidate: StoredModel,
+    *,
+    rewritten: bool,
+    int8_limit: float | None = None,
 ) -> WeightDifference | None:
     def recorded(dtype: str | None) -> np.ndarray:
         sketches = recording.rounded_weights[dtype] if dtype else recording.weights
@@ -92,6 +121,10 @@ def _compare(
     error = _distance(theirs, ours)
     if error <= TOLERANCE:
         return WeightDifference(name, error, TOLERANCE) if error > _SUMMATION_NOISE else None
+    if int8_limit is not None:
+        if error > int8_limit:
+            return WeightDifference(name, error, int8_limit, "further off than int8's rounding")
+        return WeightDifference(name, error, int8_limit, "PyTorch's is rounded to int8", "int8")
     for dtype in ROUNDINGS:
         side, tolerance, coarser = "PyTorch", TOLERANCE, own(dtype)
         if _distance(coarser, ours) <= TOLERANCE:

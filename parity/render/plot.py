@@ -13,6 +13,7 @@ WIDTH, HEIGHT = 920, 340
 LEFT, RIGHT, TOP, BOTTOM = 56, 900, 16, 296
 _LOWEST, _HIGHEST = -9, 3  # Powers of ten. Zero is drawn at the bottom, and infinity at the top.
 _MOST_LABELS = 16
+_CHECKS = ("accumulated", "alone", "padded", "packed", "padded accumulated", "packed accumulated")
 
 
 class Dot(NamedTuple):
@@ -51,7 +52,8 @@ def _worst(points: Sequence[TapResult], check: str) -> TapResult | None:
 
 def error_by_depth(report: Findings) -> Plot:
     """One x position for each layer, which shows the worst of its tap points."""
-    checks = ("accumulated", "alone")
+    ran = {check for point in report.points for check in point.limits}
+    checks = [check for check in _CHECKS if check in ran]
     by_layer = {k: list(v) for k, v in itertools.groupby(report.points, lambda p: _label(p.name))}
     step = (RIGHT - LEFT) / len(by_layer)
     xs = {label: round(LEFT + step * (i + 0.5), 1) for i, label in enumerate(by_layer)}

@@ -39,7 +39,7 @@ def _tap_cell(point: TapResult, check: str) -> Cell:
 
 
 def _tap_table(report: Findings) -> Table:
-    checks = list(dict.fromkeys(check for point in report.points for check in point.errors))
+    checks = list(dict.fromkeys(check for point in report.points for check in point.limits))
     checks.sort(key=lambda check: check not in ISOLATED_CHECKS)
     rows = [[Cell(p.name), *(_tap_cell(p, check) for check in checks)] for p in report.points]
     return Table("Relative error at each tap point", ["tap point", *checks], rows)
@@ -88,16 +88,23 @@ def summary(report: Findings) -> dict[str, str]:
     """What ran, and the results that are single numbers."""
     last, logits = report.points[-1], report.logits
     raised = any(p.limit(c) > p.fixed_limit(c) for p in report.points for c in p.errors)
+    alone = min(point.tolerance for point in report.points)
+    runs = ", ".join(report.inputs)
+    if report.inputs == ["plain"]:
+        runs = "with no padding or packed documents"
+    weights = f"{len(report.weights)} differ" if report.weights else "the same"
     return {
         "Reference": report.reference,
         "Candidate": report.candidate,
-        "Input": "{} x {} tokens".format(*report.shape),
-        "Tolerance": f"{last.tolerance:.1e} for a layer alone, growing to "
+        "Input": "{} x {} tokens, {}".format(*report.shape, runs),
+        "Tolerance": f"{alone:.1e} for a layer alone, growing to "
         f"{last.accumulated_tolerance:.1e} accumulated"
         + ("; more where this model magnifies rounding" if raised else ""),
         "Logits": f"top-1 agreement {logits.top1_agreement:.1%}, "
-        f"KL mean {logits.mean_kl:.1e} and max {logits.max_kl:.1e} nats",
-        "Weights": f"{len(report.weights)} differ" if report.weights else "the same",
+        f"KL mean {logits.mean_kl:.1e} and max {logits.max_kl:.1e} nats"
+        if logits
+        else "not compared",
+        "Weights": weights if report.weights_compared else "compared only through the outputs",
     }
 
 

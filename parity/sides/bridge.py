@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jaxmodel.config.weights import weight_specs
-from parity.findings import WeightDifference
+from parity.candidate import Candidate, Quantized
+from parity.inputs import float_weights
+from parity.layouts import PLAIN, Layout
 from parity.sides.pytorch import to_trace, with_noise
 from parity.sketches import GRADIENT_WIDTH, sketch
 from parity.taps import (
@@ -21,8 +23,10 @@ from parity.taps import (
     concatenate_traces,
     empty_caches,
     residual_before,
+    takes,
 )
 from torch_bridge.layers.base import Branch
+from torch_bridge.layers.quantization import takes_int8
 from torch_bridge.model import Model
 from torch_bridge.switches import KERNELS
 
@@ -39,13 +43,13 @@ def _wrapping(owner: object, method: str, wrapper: Callable) -> Iterator[None]:
         vars(owner).update(before)
 
 
-class Bridge:
-    """A `Candidate`. Every run goes through the model's own call, with its hooks and overrides."""
+class Bridge(Candidate):
+    """Every run goes through the model's own call, with its hooks and overrides."""
 
-    name, drafts = "torch_bridge", True
+    name = "torch_bridge"
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, *, live: bool = True) -> None:
+        self._model, self._live = model, live
 
     def describe(self) -> str:
         model = self._model
@@ -53,6 +57,7 @@ class Bridge:
         return (
             f"torch_bridge with PyTorch {torch.__version__} on {model.device}, "
             f"{str(model.dtype).removeprefix('torch.')}, "
+            + (f"{model.quantize} weights, " if model.quantize else "")
             + (f"fused {', '.join(fused)}" if fused else "plain operators")
         )
 
@@ -62,32 +67,50 @@ class Bridge:
     def decodes_like_a_full_pass(self, length: int) -> bool:
         return True
 
-    def unloaded_weights(self) -> list[WeightDifference]:
-        return []
+    def in_int8(self) -> Quantized | None:
+        if not self._model.quantize:
+            return None
+        specs = weight_specs(self._model.config)
+        names = frozenset(name for name, spec in specs.items() if takes_int8(spec))
+        return Quantized(float_weights(self._model), names, has_original=not self._live)
 
-    def notes(self, length: int, *, cache_fails: bool) -> list[str]:
-        return []
+    def refusal(self, layout: Layout, shape: tuple[int, ...]) -> str | None:
+        if takes(self._model.forward, layout.arguments()):
+            return None
+        return f"{type(self._model).__name__}.forward takes no {' and '.join(layout.arguments())}"
 
     @torch.no_grad()
     def run(
-        self, tokens: np.ndarray, *, inputs: Trace | None = None, cached: bool = False
+        self,
+        tokens: np.ndarray,
+        *,
+        layout: Layout = PLAIN,
+        inputs: Trace | None = None,
+        cached: bool = False,
     ) -> Trace:
         model = self._model
         caches = empty_caches(model, tokens, cached=cached)
         traces = []
         for span in call_slices(tokens.shape[1], cached=cached):
-            with self._replacing_inputs(inputs, span) if inputs else contextlib.nullcontext():
-                taps = call_with_taps(model, model.forward, tokens[:, span], caches)[0]
+            real, given = layout.real(tokens.shape)[:, span], layout.arguments(span)
+            with self._replacing_inputs(inputs, span, real) if inputs else contextlib.nullcontext():
+                taps = call_with_taps(model, model.forward, tokens[:, span], caches, **given)[0]
             traces.append(to_trace(taps))
         return concatenate_traces(traces)
 
     @contextlib.contextmanager
-    def _replacing_inputs(self, inputs: Trace, span: slice) -> Iterator[None]:
+    def _replacing_inputs(self, inputs: Trace, span: slice, real: np.ndarray) -> Iterator[None]:
         """Inside the model's own call, give each layer, the final norm and the head its input."""
         model = self._model
 
-        def recorded(name: str, like: Tensor) -> Tensor:
-            return torch.tensor(inputs[name][:, span]).to(like.device, like.dtype)
+        in_front = np.sort(real, axis=1)[:, ::-1]  # Where the layers have the real tokens.
+
+        def recorded(name: str, own: Tensor, places: np.ndarray = in_front) -> Tensor:
+            """Padding keeps the model's own values."""
+            values = np.zeros_like(inputs[name][:, span])
+            values[places] = inputs[name][:, span][real]
+            chosen = torch.tensor(places[..., None].copy()).to(own.device)
+            return torch.where(chosen, torch.tensor(values).to(own.device, own.dtype), own)
 
         def as_sum(name: str, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Any]:
             """The input as a residual and an update, so that a fused add and norm is judged too."""
@@ -106,11 +129,8 @@ class Bridge:
             return method(*reversed(as_sum(last, residual, update)))
 
         def project(method: Callable, hidden: Tensor) -> Tensor:
-            return method(
-                recorded(
-                    "final_norm" if model.final_norm else residual_before(len(model.layers)), hidden
-                )
-            )
+            last = "final_norm" if model.final_norm else residual_before(len(model.layers))
+            return method(recorded(last, hidden, real))
 
         blocks: dict[str, Any] = {f"mtp.{index}.": block for index, block in enumerate(model.mtp)}
         with contextlib.ExitStack() as stack:
@@ -131,6 +151,8 @@ class Bridge:
     def gradients(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
         """Sketches of the next-token loss's gradients. The model is left as it was."""
         model, specs = self._model, weight_specs(self._model.config)
+        if model.quantize:
+            return {}
         weights = {name: w for name, w in model.weights().items() if specs[name].trainable}
         frozen, plain = [w for w in weights.values() if not w.requires_grad], model.ops.plain
         try:

@@ -84,7 +84,7 @@ def test_a_report_keeps_the_keys_and_the_verdict_of_each_version(version):
     stored = json.loads((STORED / f"report-v{version}.json").read_text())
     faulty = with_weights(with_branch(model(), 4, norm_eps=1e-3), {"layers.3.mlp.up": nudged})
     report = json.loads(parity.replay(recording(grads=True), faulty).to_json())
-    assert (stored["version"], report["version"]) == (version, 2)
+    assert (stored["version"], report["version"]) == (version, 3)
     assert key_paths(stored) <= key_paths(report)
     assert report["first_fault"] == stored["first_fault"]
 
