@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jaxmodel.checkpoint import load, save
     from jaxmodel.config import ModelConfig
     from jaxmodel.model import Model, Stack, loss
-    from jaxmodel.sharding import make_mesh
+    from jaxmodel.sharding import adopt_mesh, make_mesh
     from jaxmodel.support.errors import InputError, Notice
 else:
     _PACKAGES = ("attention", "config", "data", "formats", "moe", "rope", "ssm", "train")
@@ -23,7 +23,8 @@ else:
         | dict.fromkeys(("load", "save"), "checkpoint")
         | dict.fromkeys(("InputError", "Notice"), "support.errors")
         | dict.fromkeys(("Model", "Stack", "loss"), "model")
-        | {"ModelConfig": "config", "make_mesh": "sharding"},
+        | dict.fromkeys(("adopt_mesh", "make_mesh"), "sharding")
+        | {"ModelConfig": "config"},
     )
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "ModelConfig",
     "Notice",
     "Stack",
+    "adopt_mesh",
     "attention",
     "config",
     "data",

@@ -16,6 +16,7 @@ from jaxmodel.attention.reference import Keys, Queries, SegmentIds
 from jaxmodel.ops.padding import pad_to_multiple
 from jaxmodel.sharding import mesh_sizes
 from jaxmodel.sharding.collectives import gather
+from jaxmodel.sharding.explicit import as_auto
 from jaxmodel.sharding.shards import shard_axes, with_unit_axes
 
 _LANES = 128
@@ -144,6 +145,7 @@ def _causal(
 
     run: Callable = on_shard
     if mesh:
+        mesh = as_auto(mesh)
         masks = kernel.manual_sharding_spec(NamedSharding(mesh, PartitionSpec(None, seq)))
         inputs = (masks, *with_unit_axes(mesh, (spec, spec, spec, PartitionSpec(batch, seq))))
         run = jax.shard_map(on_shard, mesh=mesh, in_specs=inputs, out_specs=spec, check_vma=False)

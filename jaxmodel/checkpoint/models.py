@@ -1,5 +1,6 @@
 """`load` and `save`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,12 @@ from jax.typing import DTypeLike
 
 from jaxmodel import formats
 from jaxmodel.checkpoint.sources import on_newest_checkpoint, open_source
+from jaxmodel.config import ModelConfig
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.layers.named import weight_locations
+from jaxmodel.layers.module import weight_locations
 from jaxmodel.model import Model
 from jaxmodel.model.weights import from_stored, host_reader, to_stored
-from jaxmodel.support.errors import InputError
+from jaxmodel.support.errors import InputError, require
 from jaxmodel.support.files import PathLike
 
 _WRITTEN, _FAILED = -1, -2
@@ -25,8 +27,11 @@ def load(
     source: PathLike,
     *,
     dtype: DTypeLike = "float32",
+    weight_dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
+    max_length: int | None = None,
     rope_length: int | None = None,
+    reference_kernels: bool = False,
     step: int | None = None,
     adapter: PathLike | None = None,
     **options: Any,
@@ -34,9 +39,11 @@ def load(
     """Load a run folder, a model folder of any format, or a Hugging Face hub id.
 
     Args:
-        dtype: The type of the weights and of the computation.
+        dtype: The type of the computation.
+        weight_dtype: That of the weights, which is `dtype` by default. Train them in "float32".
         mesh: Weights go straight into their shards on it.
-        rope_length: Replaces the config's field of that name.
+        max_length: Replaces the config's field of that name, as `rope_length` does.
+        reference_kernels: Use only the slow, plain kernels, for `jax.jvp` and second derivatives.
         step: A run's checkpoint other than the newest.
         adapter: A PEFT folder of LoRA weights, which are merged in. A run's own always are.
         options: `base`, where the base model of a LoRA run has moved to; or the settings that a
@@ -45,9 +52,22 @@ def load(
 
     def read() -> Model:
         stored = open_source(source, step=step, adapter=adapter, **options)
-        return from_stored(stored.with_rope_length(rope_length), dtype=dtype, mesh=mesh)
+        config = _with_max_length(stored.with_rope_length(rope_length).config, max_length)
+        config = config.with_reference_kernels() if reference_kernels else config
+        stored = dataclasses.replace(stored, config=config)
+        return from_stored(stored, dtype=dtype, weight_dtype=weight_dtype, mesh=mesh)
 
     return on_newest_checkpoint(read)
+
+
+def _with_max_length(config: ModelConfig, max_length: int | None) -> ModelConfig:
+    if max_length in (None, config.max_length):
+        return config
+    require(
+        not config.learned_positions,
+        f"the model has learned {config.max_length} positions, so max_length cannot change",
+    )
+    return config.replace(max_length=max_length)
 
 
 def save(

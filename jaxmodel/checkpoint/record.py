@@ -122,6 +122,7 @@ class Record:
         model_v1: Only for a file of version 1: its model config before any upgrade.
         kernels: On an accelerator, the `ops.rankings.Rankings` that its kernels were chosen by.
         base: Only where weights are frozen.
+        loss: The name of the function that `train.run` was given as its loss.
     """
 
     config: RunConfig
@@ -134,6 +135,7 @@ class Record:
     model_v1: ModelConfig | None = None
     kernels: Mapping[str, Any] | None = None
     base: Base | None = None
+    loss: str | None = None
 
     @property
     def needs_base(self) -> bool:
@@ -155,7 +157,9 @@ class Record:
         if base := stored.get("base"):
             size = base.get("vocab_size")
             base = Base(tuple(map(str, base["names"])), dict(base["checksums"]), size and int(size))
-        rest: dict[str, Any] = {"kernels": stored.get("kernels"), "base": base}
+        rest: dict[str, Any] = {key: stored.get(key) for key in ("kernels", "loss")} | {
+            "base": base
+        }
         return cls(config, data, stacks, order, started, ancestor, batch and int(batch), **rest)
 
     def to_dict(self) -> dict[str, Any]:
@@ -170,4 +174,5 @@ class Record:
             "kernels": self.kernels,
             "stacks": self.stacks,
             "base": self.base and dataclasses.asdict(self.base),
+            "loss": self.loss,
         }

@@ -93,10 +93,10 @@ class Saver:
             raise SaveError(f"the checkpoint of step {step} failed: {brief(error)}") from error
 
 
-def saved_parts(folder: RunFolder, step: int) -> set[str]:
-    """The top-level keys of a checkpoint."""
+def saved_parts(folder: RunFolder, step: int) -> dict[str, Any]:
+    """A checkpoint's tree, with each array's metadata in its place."""
     with folder.reading(step) as checkpoint:
-        return set(_handler().metadata(checkpoint).keys())
+        return dict(_handler().metadata(checkpoint).items())
 
 
 def restore(folder: RunFolder, step: int, target: Any) -> Any:

@@ -202,6 +202,13 @@ class ModelConfig(Config):
         unused = getattr(self, kind.kind, None) or kind()
         return next(self.branches(kind), None) or _resolved(unused, self.hidden_size)
 
+    def with_reference_kernels(self) -> Self:
+        """A copy that uses only the plain kernels, which are slow and have every derivative."""
+        config = self
+        for kind in {type(b) for b in self.distinct_branches if hasattr(b, "implementation")}:
+            config = config.with_branches(kind, implementation="reference")
+        return config
+
     def with_branches(self, kind: type[BranchConfig], **changes: object) -> Self:
         """A copy in which every branch of one kind has these fields changed."""
         if self.layers is None:

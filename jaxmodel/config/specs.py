@@ -64,6 +64,7 @@ class WeightSpec:
         top_k: If set, the first axis counts experts, of which a token passes through this many.
         float32: It keeps that type in a 16-bit model.
         routes: It chooses experts or weighs them, so by default it gets no adapter.
+        absorbed: Decoding multiplies by it head by head, outside a linear layer, so int8 leaves it.
         trainable: Gradients apply to it. Otherwise its branch updates it by a rule of its own.
         frozen: This run leaves it as it is.
         adapter_scale: If it has an adapter, the factor on that.
@@ -78,6 +79,7 @@ class WeightSpec:
     top_k: int | None = None
     float32: bool = False
     routes: bool = False
+    absorbed: bool = False
     trainable: bool = True
     frozen: bool = False
     adapter_scale: float | None = None
@@ -156,7 +158,7 @@ class WeightTable:
         init: Init | None = None,
         **traits: Any,
     ) -> None:
-        """A matrix and, if asked for, its bias. Traits are `experts`, `float32` and `routes`."""
+        """A matrix and, if asked for, its bias. Traits are `experts` and `WeightSpec`'s flags."""
         init = init or self.linear_init(math.prod(inputs.values()), "embed" in outputs)
         self._add(name, inputs | outputs, init, "matrix", inputs, outputs, **traits)
         if bias:

@@ -68,11 +68,11 @@ class Tuning(Config):
 
     def check(self, specs: Specs) -> None:
         """Refuse a glob that matches none of a model's weights, and a run with nothing to train."""
-        _require_matches("freeze", self.freeze, specs, "weight")
+        require_matches("freeze", self.freeze, specs, "weight")
         if self.lora:
             matrices = [name for name, spec in specs.items() if spec.role == "matrix"]
-            _require_matches("lora.targets", self.lora.targets, matrices, "projection")
-            _require_matches("lora.train", self.lora.train, specs, "weight")
+            require_matches("lora.targets", self.lora.targets, matrices, "projection")
+            require_matches("lora.train", self.lora.train, specs, "weight")
         require(
             any(spec.trains for spec in self.apply(specs).values()),
             f"freeze ({' '.join(self.freeze)}) leaves nothing to train; freeze less",
@@ -105,7 +105,7 @@ def adapter_specs(name: str, matrix: WeightSpec, rank: int) -> Specs:
     }
 
 
-def _require_matches(field: str, globs: Sequence[str], names: Iterable[str], what: str) -> None:
+def require_matches(field: str, globs: Sequence[str], names: Iterable[str], what: str) -> None:
     for glob in globs:
         if not any(matches(name, [glob]) for name in names):
             ends = dict.fromkeys(name.rpartition(".")[2] for name in names)

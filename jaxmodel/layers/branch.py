@@ -17,8 +17,8 @@ from jaxmodel.config.branches import BranchConfig
 from jaxmodel.config.tuning import Tuning
 from jaxmodel.config.weights import branch_specs
 from jaxmodel.layers.context import Context, LayerOutput, State, StateSpec
+from jaxmodel.layers.hidden import HiddenModule
 from jaxmodel.layers.linear import scaled
-from jaxmodel.layers.module import HiddenModule
 from jaxmodel.layers.parameters import Initializer
 from jaxmodel.sharding import constrain, mesh_sizes
 from jaxmodel.sharding.axes import RESIDUAL
@@ -52,7 +52,7 @@ class Branch(HiddenModule, Generic[SomeBranch]):
         prefixes: tuple[str, ...] = ("",),
     ) -> None:
         """Unless a `branch` is given, it is the first of its kind in the model config."""
-        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
+        super().__init__(config, rngs=rngs, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config = branch or cast(SomeBranch, config.branch(self.config_type))
         self.prefixes = prefixes
         sizes, weights = mesh_sizes(self.mesh), branch_specs(config, self.config)
@@ -84,6 +84,14 @@ class Branch(HiddenModule, Generic[SomeBranch]):
         Where repeated layers stack their arrays, the sums are stacked alike.
         """
         return {}
+
+    def buffers_after(self, sums: Mapping[str, Array]) -> dict[str, Array]:
+        first, *others = self.prefixes
+        own = {k.removeprefix(first): x for k, x in sums.items() if k.startswith(first)}
+        if others:
+            own = {k: jnp.stack([sums[prefix + k] for prefix in self.prefixes]) for k in own}
+        updated, specs = self.updated_buffers(own), dict(self.array_specs)
+        return {first + name: x for name, x in updated.items() if not specs[name].weight.frozen}
 
     def cache_specs(self, max_length: int) -> dict[str, StateSpec]:
         specs = self.state_specs(max_length).items()

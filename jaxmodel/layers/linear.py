@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxmodel.config.specs import WeightSpec
 from jaxmodel.layers.context import Context
 from jaxmodel.ops.matmul import Dense, Weights, add_bias, cast, multiply, project
-from jaxmodel.sharding import partition
+from jaxmodel.sharding import mesh_sizes, partition
 from jaxmodel.sharding.collectives import TokenLayout, gather_weight, weight_spec
 from jaxmodel.sharding.shards import on_shards, spec_axes
 
@@ -38,7 +38,7 @@ def linears(
     matrices = {name: cast(weights[name], x.dtype) for name in names}
     # The backward pass gathers each weight again, since keeping them would undo what fsdp saves.
     # A layer that is recomputed does so anyway.
-    regather = mesh.shape.get("fsdp", 1) > 1 and context.remat == "none"
+    regather = mesh_sizes(mesh).fsdp > 1 and context.remat == "none"
     results = sharded_products(matrices, context.weight_specs, x, product, mesh, regather)
     return {name: add_bias(weights, name, results[name], product) for name in names}
 

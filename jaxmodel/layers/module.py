@@ -1,4 +1,4 @@
-"""The bases of the Flax modules. A module only holds weights, and a call mutates nothing."""
+"""The base of the Flax modules. A module only holds weights, and a call mutates nothing."""
 
 import abc
 import dataclasses
@@ -11,15 +11,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.mesh import RULES, Rules
 from jaxmodel.config.specs import Specs
 from jaxmodel.config.tuning import DOWN, UP, Tuning
 from jaxmodel.layers.cache import Cache, empty_cache
-from jaxmodel.layers.calls import Call, Inputs
-from jaxmodel.layers.context import Context, LayerOutput, Result
+from jaxmodel.layers.context import Context
 from jaxmodel.layers.parameters import (
     ArraySpec,
     Initializer,
@@ -28,10 +27,11 @@ from jaxmodel.layers.parameters import (
     read_array,
     require_room,
 )
-from jaxmodel.layers.views import View, holds_views
+from jaxmodel.layers.views import Location, NamedWeights, View, holds_views
 from jaxmodel.ops.low_rank import LowRank
-from jaxmodel.sharding import sharding, target_platform
-from jaxmodel.sharding.explicit import as_auto, call_with_auto_axes
+from jaxmodel.sharding import sharding
+from jaxmodel.sharding.adopted import given_or_current, require_roles
+from jaxmodel.sharding.explicit import with_auto_axes
 from jaxmodel.support.errors import InputError, require, suggestion
 from jaxmodel.support.progress import track
 
@@ -49,18 +49,27 @@ class Module(nnx.Module):
     """Holds sharded weights, and makes caches.
 
     Every subclass is built as `cls(config, rngs=..., mesh=..., dtype=...)`, which draws float32
-    weights, already sharded over `mesh`. Calls compute in `dtype`. An `initializer` in place of
-    `rngs` gives the arrays itself. A `tuning` freezes weights, and adds adapters.
+    weights, already sharded over `mesh`, which is that of `jax.set_mesh` by default. Calls compute
+    in `dtype`. An `initializer` in place of `rngs` gives the arrays itself. A `tuning` freezes
+    weights, and adds adapters.
 
     Attributes:
         array_specs: The attribute name and the spec of each of its own arrays.
     """
 
     def __init__(
-        self, config: ModelConfig, *, mesh: Mesh | None, dtype: DTypeLike, tuning: Tuning | None
+        self,
+        config: ModelConfig,
+        *,
+        rngs: nnx.Rngs | None,
+        mesh: Mesh | None,
+        dtype: DTypeLike,
+        tuning: Tuning | None,
     ) -> None:
         require(isinstance(config, ModelConfig), _usage(self))
-        self.mesh, self.dtype = as_auto(mesh), compute_dtype(dtype)
+        require_roles(mesh)
+        self.mesh = mesh if rngs is None else given_or_current(mesh)
+        self.dtype = compute_dtype(dtype)
         self.tuning = tuning or Tuning()
         self.array_specs: tuple[tuple[str, ArraySpec], ...] = ()
 
@@ -77,6 +86,7 @@ class Module(nnx.Module):
 
         `arrays` may be a function that reads one. The options are the constructor's.
         """
+        options["mesh"] = given_or_current(options.get("mesh"))
         build: Callable[..., Self] = functools.partial(cls, config, **options)
         shapes, weight_dtype = build(initializer=abstract), compute_dtype(weight_dtype)
         specs = [spec for spec, _ in variables(shapes)]
@@ -132,6 +142,26 @@ class Module(nnx.Module):
                 arrays[name] = LowRank(arrays[name], *factors, scale)
         return arrays
 
+    def weights(self) -> NamedWeights:
+        """Every weight by its stored name, such as "layers.0.mlp.up". Assign to one to change it.
+
+        On a module of gradients, it gives those.
+        """
+        return NamedWeights(weight_locations(self))
+
+    def update_expert_biases(self, aux: Mapping[str, Array]) -> None:
+        """Move each router's bias towards an even load, in place. Call it once a training step.
+
+        `aux` is that of a call, or the metrics of `jaxmodel.loss`, with the whole step's loads.
+        """
+        by_name = {spec.name: variable for spec, variable in variables(self)}
+        for name, array in _updated_buffers(self, dict(aux)).items():
+            Location(by_name[name], None).write(array)
+
+    def buffers_after(self, sums: Mapping[str, Array]) -> dict[str, Array]:
+        """Its own untrained arrays after an optimiser step that gave these `Aux.sums`."""
+        return {}
+
     def with_weight_specs(self, context: Context) -> Context:
         """The context in which `layers.linear` finds how this module's weights are sharded."""
         specs = {name: spec.weight for name, spec in self.array_specs if not spec.weight.is_adapter}
@@ -168,6 +198,32 @@ def variables(module: Module) -> Iterator[tuple[ArraySpec, nnx.Variable]]:
         yield from ((spec, getattr(one, name)) for name, spec in one.array_specs)
 
 
+def weight_locations(module: Module) -> dict[str, Location]:
+    return {
+        name: Location(variable, index if spec.stacked else None)
+        for spec, variable in variables(module)
+        for index, name in enumerate(spec.names)
+    }
+
+
+def updated_buffers(module: Module, sums: Mapping[str, Array]) -> dict[str, Array]:
+    """All untrained arrays that an optimiser step changes, each by the name of its first weight."""
+    updated = {k: x for one in submodules(module) for k, x in one.buffers_after(sums).items()}
+    # Blocks of multi-token prediction run only in `jaxmodel.loss`, so a call leaves them out.
+    specs = (spec.weight for spec, _ in variables(module))
+    require(
+        updated or all(weight.trainable or weight.frozen for weight in specs),
+        "the expert biases need the routers' loads; give them, or return them among the loss's "
+        "metrics, from the aux of the module's call",
+    )
+    return updated
+
+
+@jax.jit
+def _updated_buffers(module: Module, sums: dict[str, Array]) -> dict[str, Array]:
+    return with_auto_axes(updated_buffers, module.mesh)(module, sums)
+
+
 def _usage(module: Module) -> str:
     return f"{type(module).__name__} takes a ModelConfig, and rngs=nnx.Rngs(seed)"
 
@@ -179,66 +235,3 @@ def _check_names(wanted: list[str], arrays: Mapping[str, ArrayLike]) -> None:
             raise InputError(f"the config has no weight {name!r}; {suggestion(name, wanted)}")
     for name in wanted:
         require(name in arrays, f"the weight {name!r} is missing; add it to the arrays")
-
-
-class HiddenModule(Module):
-    """A module that maps hidden states to hidden states."""
-
-    def __init__(
-        self, config: ModelConfig, *, mesh: Mesh | None, dtype: DTypeLike, tuning: Tuning | None
-    ) -> None:
-        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
-        self.hidden_size = config.hidden_size
-        self.rope_seq_len = config.rope_seq_len
-
-    @abc.abstractmethod
-    def apply(self, x: Array, context: Context, states: Any) -> LayerOutput:
-        """One pass that reads the cache's `states`, and leaves the writing to `commit`."""
-
-    def commit(self, states: Any, update: Any, context: Context) -> Any:
-        """The states after an update. Most updates are simply the new states."""
-        return update
-
-    def apply_and_commit(self, x: Array, context: Context, cache: Cache | None) -> LayerOutput:
-        states = cache.states if cache else None
-        hidden, update, aux = self.apply(x, context, states)
-        return LayerOutput(hidden, states and self.commit(states, update, context), aux)
-
-    def __call__(
-        self, x: Float[Array, "batch seq hidden"], **options: Any
-    ) -> Float[Array, "batch seq hidden"]:
-        """The hidden states of `run`, which also returns the cache and the router losses."""
-        if options.get("cache") is not None:
-            raise InputError("a plain call would drop the new cache; use .run(x, cache=cache)")
-        return self.run(x, **options).hidden
-
-    def run(
-        self,
-        x: Float[Array, "batch seq hidden"],
-        *,
-        mask: Bool[Array, "batch seq"] | None = None,
-        segment_ids: Int[Array, "batch seq"] | None = None,
-        positions: Int[Array, "batch seq"] | None = None,
-        cache: Cache | None = None,
-        train: bool = False,
-        key: PRNGKeyArray | None = None,
-        taps: bool = False,
-    ) -> Result:
-        """Returns `(hidden, cache, aux)`. The options are those of `Model.__call__`."""
-        if x.ndim != 3 or x.shape[-1] != self.hidden_size:
-            raise InputError(f"x must be (batch, seq, {self.hidden_size}), not {x.shape}")
-        inputs = Inputs.of(mask, segment_ids, positions, cache, key)
-        inputs.check(*x.shape[:2])
-        run = functools.partial(_run, platform=target_platform(self.mesh), train=train, taps=taps)
-        return call_with_auto_axes(run, self, x, inputs)
-
-
-@functools.partial(jax.jit, static_argnames=("platform", "train", "taps"))
-def _run(
-    module: HiddenModule, x: Array, inputs: Inputs, *, platform: str, train: bool, taps: bool
-) -> Result:
-    settings = {"mesh": module.mesh, "platform": platform, "train": train, "taps": taps}
-    call = Call(inputs, x.shape, rope_seq_len=module.rope_seq_len, **settings)
-    output = module.apply_and_commit(call.compact(x), call.context, inputs.cache)
-    hidden, cache, aux = call.finish(output)
-    return Result(hidden, cache, aux.flat())

@@ -1,44 +1,16 @@
-"""A module's weights by their stored names, and its arrays, in which repeats are stacked."""
+"""A module's arrays by name. Repeated layers are stacked in them."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array
 
-from jaxmodel.layers.auxiliary import Aux
-from jaxmodel.layers.branch import Branch
-from jaxmodel.layers.module import Module, submodules, variables
+from jaxmodel.layers.module import Module, submodules, variables, weight_locations
 from jaxmodel.layers.parameters import ArraySpec
 from jaxmodel.layers.views import view
 
 SomeModule = TypeVar("SomeModule", bound=Module)
-
-
-class Location(NamedTuple):
-    """The variable that holds a weight, and the weight's index there if that is a stack."""
-
-    variable: nnx.Variable
-    layer: int | None
-
-    def read(self) -> Array:
-        array = self.variable.get_value()
-        return array if self.layer is None else array[self.layer]
-
-
-def weight_locations(module: Module) -> dict[str, Location]:
-    return {
-        name: Location(variable, index if spec.stacked else None)
-        for spec, variable in variables(module)
-        for index, name in enumerate(spec.names)
-    }
-
-
-def named_weights(module: Module) -> dict[str, Array]:
-    """Every weight by its stored name. It also reads a module of gradients."""
-    return {name: location.read() for name, location in weight_locations(module).items()}
 
 
 def share_weights(module: Module, owner: Module) -> None:
@@ -46,7 +18,7 @@ def share_weights(module: Module, owner: Module) -> None:
     locations = weight_locations(owner)
     for one in list(submodules(module)):
         for name, spec in one.array_specs:
-            setattr(one, name, view(*locations[spec.name]))
+            setattr(one, name, view(locations[spec.name], getattr(one, name)))
 
 
 def specs_of(module: Module) -> dict[str, ArraySpec]:
@@ -65,18 +37,3 @@ def with_arrays(module: SomeModule, arrays: Mapping[str, Any]) -> SomeModule:
         if spec.name in arrays:
             variable.set_value(arrays[spec.name])
     return copy
-
-
-def updated_buffers(module: Module, aux: Aux) -> dict[str, Array]:
-    """The untrained ones of `arrays_of`, after an optimiser step that gave `aux`."""
-    updated: dict[str, Array] = {}
-    for branch in submodules(module):
-        if not isinstance(branch, Branch):
-            continue
-        first, *others = branch.prefixes
-        sums = {k.removeprefix(first): x for k, x in aux.sums.items() if k.startswith(first)}
-        if others:
-            sums = {k: jnp.stack([aux.sums[p + k] for p in branch.prefixes]) for k in sums}
-        updated |= {first + name: x for name, x in branch.updated_buffers(sums).items()}
-    specs = specs_of(module)
-    return {name: x for name, x in updated.items() if not specs[name].weight.frozen}

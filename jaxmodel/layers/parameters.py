@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxmodel.config.specs import Init, WeightSpec
+from jaxmodel.sharding.explicit import constrain_to, with_auto_axes
 from jaxmodel.support.errors import InputError
 from jaxmodel.support.memory import host_memory, require_memory
 
@@ -56,7 +57,13 @@ class ArraySpec:
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
     def variable(self, value: Array) -> nnx.Variable:
-        return nnx.Param(value) if self.weight.trains else Buffer(value)
+        """It is tagged with its role, and has its sharding where Flax's tools look for it."""
+        trained = nnx.LoRAParam if self.weight.is_adapter else nnx.Param
+        metadata: dict[str, Any] = {"tag": self.weight.role}
+        if self.sharding:
+            metadata |= {"out_sharding": tuple(self.sharding.spec), "mesh": self.sharding.mesh}
+        kind = trained if self.weight.trains else Buffer
+        return kind(value, eager_sharding=False, **metadata)  # The value is sharded already.
 
 
 Initializer = Callable[[ArraySpec], Any]
@@ -110,9 +117,11 @@ def random_array(spec: ArraySpec, key: PRNGKeyArray) -> Array:
 @functools.lru_cache(maxsize=512)
 def _sampler(init: Init, shape: tuple[int, ...], placement: NamedSharding | None) -> Callable:
     def draw(key: PRNGKeyArray, salt: Array) -> Array:
-        return _draw(init, shape, jax.random.fold_in(key, salt))
+        return constrain_to(_draw(init, shape, jax.random.fold_in(key, salt)), placement)
 
-    return jax.jit(draw, out_shardings=placement)
+    if placement is None:
+        return jax.jit(draw)
+    return jax.jit(with_auto_axes(draw, placement.mesh, placement.spec), out_shardings=placement)
 
 
 def _draw(init: Init, shape: tuple[int, ...], key: PRNGKeyArray) -> Array:

@@ -1,6 +1,7 @@
 """The head and the cross-entropy as one operation, which holds one chunk of logits at a time."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.model.vocabulary import to_logits
-from jaxmodel.ops.matmul import Weights
+from jaxmodel.ops.matmul import Weights, cast
 from jaxmodel.ops.padding import pad_to_multiple
 from jaxmodel.sharding.collectives import TokenLayout, gather_weight, weight_spec
 from jaxmodel.sharding.shards import axis_names, on_shards, shard_axes, shard_count, spec_axes
@@ -36,33 +37,87 @@ def cross_entropy_sum(
 
     On a mesh the logits stay sharded by vocabulary, and the head's gradient crosses it once.
     """
-    tokens, spec = TokenLayout.of(mesh, targets.shape), weight_spec(mesh, head["head"], _AXES)
-    vocab = axis_names(shard_axes(mesh, vocab=config.vocab_size)[0])
-    layout = tokens.inner() if vocab else tokens.residual()
+    layout = _Layout(config, mesh, targets.shape)
 
     def chunk_loss(head: Weights, chunk: tuple[Array, ...]) -> Array:
         hidden, targets, weights = chunk
-        losses = _token_losses(to_logits(head, hidden, config, platform), targets, vocab)
+        losses = _token_losses(to_logits(head, hidden, config, platform), targets, layout.vocab)
         valid = (targets >= 0) & (targets < config.vocab_size) | (weights == 0)
         return (jnp.where(valid, losses, jnp.nan) * weights).sum()
 
-    def on_shard(matrix: Any, bias: Array | None, hidden: Array, *labels: Array) -> Array:
-        head = {"head": gather_weight(matrix, spec, _AXES), "head_bias": bias}
-        arrays = tokens.gather(hidden) if vocab else hidden, *labels
-        # Each chunk adds to the head's whole gradient, and one smaller than that saves little.
-        width = config.vocab_size // shard_count(mesh, vocab)
-        count = -(-labels[0].size // max(_CHUNK // width, min(config.hidden_size, _FEW_TOKENS)))
-        flat = (pad_to_multiple(x.reshape(-1, *x.shape[2:]), 0, count) for x in arrays)
-        if count == 1:
-            return chunk_loss(head, tuple(flat))[None]
-        chunks = tuple(x.reshape(count, -1, *x.shape[1:]) for x in flat)
+    def on_chunks(head: Weights, chunks: tuple[Array, ...], _: tuple[int, ...]) -> Array:
+        if len(chunks[0]) == 1:
+            return chunk_loss(head, tuple(x[0] for x in chunks))[None]
         return _sum_over_chunks(chunk_loss, head, chunks)[None]
 
-    inputs = spec, P(vocab or None), tokens.residual(), layout, layout
-    run = on_shards(on_shard, mesh, inputs, P(mesh and mesh.axis_names))
-    each = run(head["head"], head["head_bias"], hidden, targets.astype(jnp.int32), weights)
+    each = layout.run(on_chunks, P(mesh and mesh.axis_names), head, hidden, targets, weights)
     # Devices that hold the same tokens give the same sum.
-    return each.mean() * shard_count(mesh, spec_axes(layout))
+    return each.mean() * shard_count(mesh, spec_axes(layout.labels))
+
+
+def token_log_probs(
+    head: Weights,
+    hidden: Float[Array, "batch seq hidden"],
+    targets: Int[Array, "batch seq"],
+    config: ModelConfig,
+    platform: str,
+    mesh: Mesh | None,
+) -> Float[Array, "batch seq"]:
+    """`log_softmax(logits)[targets]`: 0 for a negative target, and NaN for one that is too large.
+
+    The backward pass computes each chunk's logits again.
+    """
+    layout = _Layout(config, mesh, targets.shape)
+
+    def on_chunks(head: Weights, chunks: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
+        wide = cast(head, jnp.float32)  # So that the chunks' gradients add up in float32.
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def chunk_losses(chunk: tuple[Array, ...]) -> Array:
+            own = jax.tree.map(lambda x, like: x.astype(like.dtype), wide, head)
+            return _token_losses(to_logits(own, chunk[0], config, platform), chunk[1], layout.vocab)
+
+        return jax.lax.map(chunk_losses, chunks).ravel()[: math.prod(shape)].reshape(shape)
+
+    targets = targets.astype(jnp.int32)
+    losses = layout.run(on_chunks, layout.labels, head, hidden, targets)
+    return jnp.where(targets < 0, 0, jnp.where(targets < config.vocab_size, -losses, jnp.nan))
+
+
+class _Layout:
+    """How the tokens of a batch lie on the mesh at the head, and are cut into chunks there.
+
+    Attributes:
+        vocab: The mesh axes that shard the vocabulary.
+        labels: The spec of the targets, and of all else that each token has one of.
+    """
+
+    def __init__(self, config: ModelConfig, mesh: Mesh | None, shape: tuple[int, ...]) -> None:
+        self._config, self._mesh, self._tokens = config, mesh, TokenLayout.of(mesh, shape)
+        self.vocab = axis_names(shard_axes(mesh, vocab=config.vocab_size)[0])
+        self.labels = self._tokens.inner() if self.vocab else self._tokens.residual()
+
+    def run(
+        self, body: Callable, output: P, head: Weights, hidden: Array, targets: Array, *more: Array
+    ) -> Array:
+        """`body(head, chunks, shape)` on each device, whose tokens have that (batch, seq) shape."""
+        config, mesh, tokens, vocab = self._config, self._mesh, self._tokens, self.vocab
+        spec = weight_spec(mesh, head["head"], _AXES)
+
+        def on_shard(matrix: Any, bias: Array | None, hidden: Array, *labels: Array) -> Array:
+            head = {"head": gather_weight(matrix, spec, _AXES), "head_bias": bias}
+            arrays = tokens.gather(hidden) if vocab else hidden, *labels
+            # Each chunk adds to the head's whole gradient, and one smaller than that saves little.
+            width = config.vocab_size // shard_count(mesh, vocab)
+            count = -(-labels[0].size // max(_CHUNK // width, min(config.hidden_size, _FEW_TOKENS)))
+            flat = (pad_to_multiple(x.reshape(-1, *x.shape[2:]), 0, count) for x in arrays)
+            chunks = tuple(x.reshape(count, -1, *x.shape[1:]) for x in flat)
+            return body(head, chunks, labels[0].shape)
+
+        labels = targets.astype(jnp.int32), *more
+        inputs = spec, P(vocab or None), tokens.residual(), *[self.labels] * len(labels)
+        run = on_shards(on_shard, mesh, inputs, output)
+        return run(head["head"], head["head_bias"], hidden, *labels)
 
 
 def _token_losses(

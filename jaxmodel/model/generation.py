@@ -15,6 +15,7 @@ from jaxmodel.config import ModelConfig
 from jaxmodel.config.sampling import Sampling, not_finite
 from jaxmodel.layers.cache import Cache
 from jaxmodel.sharding import constrain, target_platform
+from jaxmodel.sharding.explicit import REPLICATED, typed_specs, with_auto_axes
 
 # Lengths are rounded up to a few sizes, so that a new prompt seldom needs a new program.
 _SMALLEST_CHUNK, _SMALLEST_CACHE = 32, 128
@@ -91,7 +92,9 @@ def generate(
         width = chunk[0].shape[1]
         extra = min(_rounded(width, _SMALLEST_CHUNK), sampling.prefill_chunk) - width
         ids, known = (np.pad(x, ((0, 0), (0, extra))) for x in chunk)
-        cache, last = _prefill(model, cache, last, ids.astype(np.int32), known, values, static)
+        cache, last = _prefill(
+            model, cache, last, ids.astype(np.int32), known, values, static=static
+        )
         last = np.asarray(last)
 
     new, done = [last[:, None]], 1
@@ -106,7 +109,7 @@ def generate(
         if values.seen is not None:
             np.put_along_axis(values.seen, new[-1], True, axis=1)
         wanted = 1 if on_token else min(steps - done, _STEPS_PER_CALL)
-        cache, block, count = _decode(model, cache, last, done, wanted, values, static)
+        cache, (block, count) = _decode(model, cache, last, done, wanted, values, static=static)
         new.append(np.asarray(block)[:, : int(count)])
         done += int(count)
 
@@ -116,7 +119,18 @@ def _rounded(length: int, smallest: int) -> int:
     return max(smallest, min(1 << (length - 1).bit_length(), -(-length // 4096) * 4096))
 
 
-@functools.partial(jax.jit, static_argnames="static", donate_argnames="cache")
+def _compiled(function: Callable[..., tuple]) -> Callable[..., tuple]:
+    """Compile `function(model, cache, ..., static=)`. It gives the new cache and some integers."""
+
+    def call(model: LanguageModel, cache: Cache, *args: Any, static: _StaticOptions) -> tuple:
+        own, outputs = functools.partial(function, static=static), (typed_specs(cache), REPLICATED)
+        return with_auto_axes(own, model.mesh, outputs)(model, cache, *args)
+
+    call.__name__ = function.__name__
+    return jax.jit(call, static_argnames="static", donate_argnames="cache")
+
+
+@_compiled
 def _prefill(
     model: LanguageModel,
     cache: Cache,
@@ -132,7 +146,7 @@ def _prefill(
     return out.cache, constrain(chosen, model.mesh, (None,))
 
 
-@functools.partial(jax.jit, static_argnames="static", donate_argnames="cache")
+@_compiled
 def _decode(
     model: LanguageModel,
     cache: Cache,
@@ -141,7 +155,7 @@ def _decode(
     wanted: int,
     values: _TracedOptions,
     static: _StaticOptions,
-) -> tuple[Cache, Array, Array]:
+) -> tuple[Cache, tuple[Array, Array]]:
     def stopped(tokens: Array) -> Array:
         return jnp.isin(tokens, jnp.array(static.stop_tokens, jnp.int32))
 
@@ -162,7 +176,7 @@ def _decode(
     cache, _, _, block, count = jax.lax.while_loop(
         unfinished, step, (cache, last, values.seen, block, jnp.int32(0))
     )
-    return cache, constrain(block, model.mesh, (None, None)), count
+    return cache, (constrain(block, model.mesh, (None, None)), count)
 
 
 def _choose(

@@ -15,22 +15,33 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.sampling import Sampling
+from jaxmodel.config.training import Remat
 from jaxmodel.config.tuning import Tuning
 from jaxmodel.config.weights import vocabulary_specs, weight_specs
 from jaxmodel.formats.stored import Assets
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.cache import Cache, empty_cache
 from jaxmodel.layers.calls import Call, Inputs
-from jaxmodel.layers.module import Module
-from jaxmodel.layers.parameters import Initializer
+from jaxmodel.layers.module import Module, weight_locations
+from jaxmodel.layers.named import arrays_of, specs_of
+from jaxmodel.layers.parameters import ArraySpec, Initializer, random_array
 from jaxmodel.model import generation
+from jaxmodel.model.cross_entropy import token_log_probs
 from jaxmodel.model.layer import Layer
 from jaxmodel.model.mtp import MTPBlock
 from jaxmodel.model.stack import Stack
-from jaxmodel.model.vocabulary import check_tokens, embed, head, to_logits
+from jaxmodel.model.vocabulary import (
+    check_embeddings,
+    check_targets,
+    check_tokens,
+    embed,
+    head,
+    look_up,
+    to_logits,
+)
 from jaxmodel.sharding import constrain, target_platform
-from jaxmodel.sharding.explicit import call_with_auto_axes
-from jaxmodel.support.errors import InputError
+from jaxmodel.sharding.explicit import REPLICATED, typed_rows, typed_specs, with_auto_axes
+from jaxmodel.support.errors import InputError, require
 
 Logits = Literal["all", "last", "none"]
 
@@ -74,13 +85,13 @@ class Model(Module):
         assets: Assets | None = None,
     ) -> None:
         """Draw float32 weights, already sharded over `mesh`. Calls compute in `dtype`."""
-        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
+        super().__init__(config, rngs=rngs, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config = config
         self.assets = assets or Assets()
         initializer = self.choose_initializer(rngs, initializer, lambda: weight_specs(config))
         if tuning:
             tuning.check(weight_specs(config))
-        shared: dict[str, Any] = {"mesh": mesh, "dtype": dtype, "tuning": tuning}
+        shared: dict[str, Any] = {"mesh": self.mesh, "dtype": dtype, "tuning": tuning}
         self.stack = Stack(config, initializer=initializer, **shared)
         self.mtp = nnx.List(
             MTPBlock(config, index=index, initializer=initializer, **shared)
@@ -98,8 +109,9 @@ class Model(Module):
 
     def __call__(
         self,
-        tokens: Int[ArrayLike, "batch seq"],
+        tokens: Int[ArrayLike, "batch seq"] | None = None,
         *,
+        inputs_embeds: Float[ArrayLike, "batch seq hidden"] | None = None,
         mask: Bool[ArrayLike, "batch seq"] | None = None,
         segment_ids: Int[ArrayLike, "batch seq"] | None = None,
         positions: Int[ArrayLike, "batch seq"] | None = None,
@@ -108,10 +120,13 @@ class Model(Module):
         key: PRNGKeyArray | None = None,
         logits: Logits = "all",
         taps: bool = False,
+        remat: Remat = "none",
     ) -> Output:
         """Run the model.
 
         Args:
+            inputs_embeds: In place of tokens, rows such as `embed` gives. `embedding_scale` and
+                learned positions still apply.
             mask: True on real tokens. A row gives what it would give without its padding.
             segment_ids: A change of id starts a new document, which sees nothing before it.
             positions: By default they count real tokens, and restart with each document.
@@ -120,9 +135,69 @@ class Model(Module):
             train: Switches on dropout, jitter, Sinkhorn routing and the routers' losses.
             key: The randomness for dropout and jitter.
             taps: Put every branch's and layer's output into `aux`.
+            remat: What the backward pass recomputes of each layer; see `TrainConfig`.
         """
+        require((tokens is None) != (inputs_embeds is None), "give either tokens or inputs_embeds")
         inputs = Inputs.of(mask, segment_ids, positions, cache, key)
-        return self._run(tokens, inputs, None, depth=0, train=train, logits=logits, taps=taps)
+        if tokens is None:
+            x = check_embeddings(inputs_embeds, inputs, self.config)
+        else:
+            x = check_tokens(tokens, inputs, self.config)
+        return self._run(x, inputs, None, train=train, logits=logits, taps=taps, remat=remat)
+
+    def embed(self, tokens: Int[ArrayLike, "batch seq"]) -> Float[Array, "batch seq hidden"]:
+        """The tokens' rows of the embedding."""
+        unlimited = self.config.replace(learned_positions=False)
+        return _embed(self, check_tokens(tokens, Inputs(), unlimited))
+
+    def project(self, hidden: Float[Array, "batch seq hidden"]) -> Float[Array, "batch seq vocab"]:
+        """The float32 logits of final hidden states."""
+        return _project(self, self._checked(hidden), target_platform(self.mesh))
+
+    def log_probs(
+        self, hidden: Float[Array, "batch seq hidden"], targets: Int[ArrayLike, "batch seq"]
+    ) -> Float[Array, "batch seq"]:
+        """Each target's log-probability, from the `hidden` of a call with `logits="none"`.
+
+        Only one chunk of logits exists at a time, in the backward pass too. A negative target,
+        such as -100, gives 0.
+        """
+        targets = check_targets(targets, self._checked(hidden).shape[:2], self.config)
+        return _log_probs(self, hidden, targets, target_platform(self.mesh))
+
+    def _checked(self, hidden: Array) -> Array:
+        if np.shape(hidden)[2:] != (width := self.config.hidden_size,):
+            raise InputError(f"hidden must be (batch, seq, {width}), not {np.shape(hidden)}")
+        return hidden
+
+    def with_tuning(
+        self, tuning: Tuning, *, rngs: nnx.Rngs | None = None, dtype: DTypeLike | None = None
+    ) -> "Model":
+        """A model for training, with these weights, some frozen, and new adapters from `rngs`.
+
+        What trains is float32. Arrays that keep their type are shared with this model, so a step
+        that donates the one also takes them from the other.
+        """
+        require(
+            not self.tuning.lora or self.tuning.lora == tuning.lora,
+            "the model has other adapters; use its own lora, or save and load it to merge them",
+        )
+        specs, arrays, locations = specs_of(self), arrays_of(self), weight_locations(self)
+        key = None if rngs is None else rngs.params()
+
+        def array(spec: ArraySpec) -> Array:
+            if spec.name not in locations:
+                if key is None:
+                    raise InputError("new adapters are random, so pass rngs=nnx.Rngs(seed)")
+                return random_array(spec, key)
+            if spec.name in specs and specs[spec.name].names == spec.names:
+                return arrays[spec.name].astype(spec.dtype)
+            # Layers that are tuned differently no longer share an array.
+            parts = [locations[name].read().astype(spec.dtype) for name in spec.names]
+            return jax.device_put(jnp.stack(parts) if spec.stacked else parts[0], spec.sharding)
+
+        options: dict[str, Any] = {"mesh": self.mesh, "tuning": tuning, "assets": self.assets}
+        return Model(self.config, initializer=array, dtype=dtype or self.dtype, **options)
 
     def draft(
         self,
@@ -148,7 +223,8 @@ class Model(Module):
         if np.shape(hidden) != (wanted := (*np.shape(tokens), self.config.hidden_size)):
             raise InputError(f"hidden must have the shape {wanted}, not {np.shape(hidden)}")
         inputs = Inputs.of(mask, segment_ids, positions, cache, None)
-        return self._run(tokens, inputs, hidden, depth=depth, train=False, logits=logits, taps=taps)
+        tokens = check_tokens(tokens, inputs, self.config)
+        return self._run(tokens, inputs, hidden, depth=depth, logits=logits, taps=taps)
 
     def init_draft_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty cache for one depth of `draft`."""
@@ -161,9 +237,8 @@ class Model(Module):
     ) -> Output:
         if logits not in ("all", "last", "none"):
             raise InputError(f'logits must be "all", "last" or "none", not {logits!r}')
-        tokens, platform = check_tokens(tokens, inputs, self.config), target_platform(self.mesh)
-        forward = functools.partial(_forward, platform=platform, logits=logits, **options)
-        return call_with_auto_axes(forward, self, tokens, inputs, hidden)
+        platform = target_platform(self.mesh)
+        return _forward(self, tokens, inputs, hidden, platform=platform, logits=logits, **options)
 
     def generate(
         self,
@@ -231,25 +306,52 @@ def hidden_states(
     return call, *call.finish(output)
 
 
-@functools.partial(jax.jit, static_argnames=("platform", "depth", "train", "logits", "taps"))
+@functools.partial(
+    jax.jit, static_argnames=("platform", "depth", "train", "logits", "taps", "remat")
+)
 def _forward(
     model: Model,
     tokens: Array,
     inputs: Inputs,
     previous: Array | None,
     *,
-    platform: str,
-    depth: int,
-    train: bool,
     logits: Logits,
-    taps: bool,
+    **settings: Any,
 ) -> Output:
-    call, hidden, cache, aux = hidden_states(
-        model, tokens, inputs, previous, depth=depth, platform=platform, train=train, taps=taps
-    )
-    if logits == "none":
-        return Output(None, hidden, cache, aux.flat())
-    mesh = model.mesh
-    wanted = call.last(hidden) if logits == "last" else hidden
-    scores = to_logits(head(model.arrays(), model.dtype), wanted, model.config, platform, mesh)
-    return Output(constrain(scores, mesh, ("batch", "seq", "vocab")), hidden, cache, aux.flat())
+    def forward(model: Model, *args: Any) -> Output:
+        call, hidden, cache, aux = hidden_states(model, *args, **settings)
+        if logits == "none":
+            return Output(None, hidden, cache, aux.flat())
+        wanted = call.last(hidden) if logits == "last" else hidden
+        return Output(_logits(model, wanted, settings["platform"]), hidden, cache, aux.flat())
+
+    rows = typed_rows(tokens)
+    specs = None if logits == "none" else rows, rows, typed_specs(inputs.cache), REPLICATED
+    return with_auto_axes(forward, model.mesh, Output._make(specs))(model, tokens, inputs, previous)
+
+
+def _logits(model: Model, hidden: Array, platform: str) -> Array:
+    weights, hidden = head(model.arrays(), model.dtype), hidden.astype(model.dtype)
+    scores = to_logits(weights, hidden, model.config, platform, model.mesh)
+    return constrain(scores, model.mesh, ("batch", "seq", "vocab"))
+
+
+@functools.partial(jax.jit, static_argnames="platform")
+def _project(model: Model, hidden: Array, platform: str) -> Array:
+    project = functools.partial(_logits, platform=platform)
+    return with_auto_axes(project, model.mesh, typed_rows(hidden))(model, hidden)
+
+
+@functools.partial(jax.jit, static_argnames="platform")
+def _log_probs(model: Model, hidden: Array, targets: Array, platform: str) -> Array:
+    def log_probs(model: Model, hidden: Array, targets: Array) -> Array:
+        weights, hidden = head(model.arrays(), model.dtype), hidden.astype(model.dtype)
+        return token_log_probs(weights, hidden, targets, model.config, platform, model.mesh)
+
+    return with_auto_axes(log_probs, model.mesh, typed_rows(hidden))(model, hidden, targets)
+
+
+@jax.jit
+def _embed(model: Model, tokens: Array) -> Array:
+    rows = functools.partial(look_up, axis="vocab", mesh=model.mesh, dtype=model.dtype)
+    return with_auto_axes(rows, model.mesh, typed_rows(tokens))(model.arrays()["embedding"], tokens)

@@ -12,7 +12,7 @@ from jaxmodel.config.weights import layer_specs
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.branch import Branch
 from jaxmodel.layers.context import Context, LayerOutput, State, StateSpec
-from jaxmodel.layers.module import HiddenModule
+from jaxmodel.layers.hidden import HiddenModule
 from jaxmodel.layers.norm import norm
 from jaxmodel.layers.parameters import Initializer
 from jaxmodel.model.kinds import MODULES
@@ -42,7 +42,7 @@ class Layer(HiddenModule):
         names: tuple[str, ...] = ("layers.0",),
     ) -> None:
         """`names` are keys of `config.named_layers()`. Equal layers stack their weights."""
-        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
+        super().__init__(config, rngs=rngs, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config = config.named_layers()[names[0]]
         self.kind = self.config.name
         self._norm, self._dropout = config.norm, config.dropout
@@ -54,7 +54,7 @@ class Layer(HiddenModule):
         for branch in self.config.branches:
             module = MODULES[branch.kind](
                 config,
-                mesh=mesh,
+                mesh=self.mesh,
                 dtype=dtype,
                 initializer=initializer,
                 tuning=tuning,

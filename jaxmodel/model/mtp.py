@@ -32,7 +32,7 @@ class MTPBlock(Module):
         initializer: Initializer,
         tuning: Tuning | None,
     ) -> None:
-        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
+        super().__init__(config, rngs=None, mesh=mesh, dtype=dtype, tuning=tuning)
         self._norm, prefix = config.norm, f"mtp.{index}."
         self.stack = Stack(
             config, mesh=mesh, dtype=dtype, initializer=initializer, tuning=tuning, prefix=prefix

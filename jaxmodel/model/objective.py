@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import typing
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxmodel.model.language import Model, hidden_states
 from jaxmodel.model.targets import weighted_targets
 from jaxmodel.model.vocabulary import check_tokens, head
 from jaxmodel.sharding import target_platform
-from jaxmodel.sharding.explicit import call_with_auto_axes
+from jaxmodel.sharding.explicit import with_auto_axes
 from jaxmodel.support.errors import InputError, suggestion
 
 _BATCH_KEYS = ("tokens", "targets", "weights", "mask", "segment_ids", "positions")
@@ -68,8 +68,6 @@ def loss_and_aux(
             raise InputError(f"unknown batch key {name!r}; {suggestion(name, _BATCH_KEYS)}")
     if "tokens" not in batch:
         raise InputError('the batch needs "tokens", of shape (batch, seq)')
-    if remat not in typing.get_args(Remat):
-        raise InputError(f"remat cannot be {remat!r}; {suggestion(remat, typing.get_args(Remat))}")
     arrays = {name: jnp.asarray(value) for name, value in batch.items()}
     for name, value in arrays.items():
         if value.shape != arrays["tokens"].shape:
@@ -78,12 +76,16 @@ def loss_and_aux(
         arrays.get("mask"), arrays.get("segment_ids"), arrays.get("positions"), None, key
     )
     tokens = check_tokens(arrays["tokens"], inputs, model.config)
-    run = functools.partial(_loss, platform=target_platform(model.mesh), train=train, remat=remat)
-    return call_with_auto_axes(run, model, arrays | {"tokens": tokens}, inputs, normalizer)
+    settings = {"platform": target_platform(model.mesh), "train": train, "remat": remat}
+    return _loss(model, arrays | {"tokens": tokens}, inputs, normalizer, **settings)
 
 
 @functools.partial(jax.jit, static_argnames=("platform", "train", "remat"))
-def _loss(
+def _loss(model: Model, *args: Any, **settings: Any) -> tuple[Float[Array, ""], Aux]:
+    return with_auto_axes(functools.partial(_over_depths, **settings), model.mesh)(model, *args)
+
+
+def _over_depths(
     model: Model,
     batch: Mapping[str, Array],
     inputs: Inputs,

@@ -17,18 +17,14 @@ from jaxmodel.config.tuning import Tuning
 from jaxmodel.config.weights import final_norm_specs, layer_specs, stack_specs
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.context import Context, LayerOutput
-from jaxmodel.layers.module import HiddenModule
+from jaxmodel.layers.hidden import HiddenModule
 from jaxmodel.layers.named import share_weights
 from jaxmodel.layers.norm import norm
 from jaxmodel.layers.parameters import Initializer, abstract
+from jaxmodel.layers.remat import recomputed
 from jaxmodel.model.groups import LayerGroup, group_layers
 from jaxmodel.model.layer import Layer
 from jaxmodel.support.errors import InputError
-
-_REMAT_POLICIES = {
-    "selective": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
 
 
 class Stack(HiddenModule):
@@ -50,7 +46,7 @@ class Stack(HiddenModule):
         prefix: str = "",
     ) -> None:
         """A `prefix` such as "mtp.0." makes it the stack of that multi-token prediction block."""
-        super().__init__(config, mesh=mesh, dtype=dtype, tuning=tuning)
+        super().__init__(config, rngs=rngs, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config, self.prefix = config, prefix
         self._groups = group_layers(list(self._layer_kinds()))
         initializer = self.choose_initializer(rngs, initializer, lambda: stack_specs(config))
@@ -100,6 +96,10 @@ class Stack(HiddenModule):
             aux |= Aux(taps={MTP_INPUT: x})
         return LayerOutput(x, updates, aux | Aux(taps={"final_norm": x} if context.taps else {}))
 
+    def apply_recomputed(self, x: Array, context: Context, states: Any) -> LayerOutput:
+        """`apply` recomputes one layer at a time."""
+        return self.apply(x, context, states)
+
     def commit(
         self, states: list[list[Any]], update: list[list[Any]], context: Context
     ) -> list[list[Any]]:
@@ -118,15 +118,13 @@ def _apply_group(
             own = dataclasses.replace(own, repeat=jax.lax.div(index - group.start, group.period))
         return layer.apply(x, own, state)
 
-    if context.remat != "none":
-        policy = _REMAT_POLICIES[context.remat]
-        apply_layer = jax.checkpoint(apply_layer, policy=policy, prevent_cse=group.repeats == 1)
+    apply_one = recomputed(apply_layer, context.remat, in_scan=group.repeats > 1)
 
     def period(x: Array, repeat: tuple[list[Layer], Any, Any]) -> tuple[Array, tuple[list, list]]:
         layers, first, states = repeat
         updates, found = [], []
         for offset, layer in enumerate(layers):
-            x, update, aux = apply_layer(layer, x, first + offset, states and states[offset])
+            x, update, aux = apply_one(layer, x, first + offset, states and states[offset])
             updates.append(update)
             found.append(aux | Aux(taps={"": x} if context.taps else {}))
         return x, (updates, found)

@@ -28,19 +28,51 @@ def check_tokens(tokens: Any, inputs: Inputs, config: ModelConfig) -> Any:
         raise InputError(
             f"tokens must be integers of shape (batch, seq), not {tokens.dtype} {tokens.shape}"
         )
-    inputs.check(*tokens.shape)
-    if not all(map(_readable, jax.tree.leaves((tokens, inputs)))):
-        return tokens
-    mask = np.ones(tokens.shape, bool) if inputs.mask is None else np.asarray(inputs.mask, bool)
-    _check_range("the token id", np.asarray(tokens)[mask], "vocab_size", config.vocab_size)
-    if config.learned_positions and config.max_length and inputs.segment_ids is None:
+    _check_inputs(inputs, tokens.shape, config)
+    if all(map(_readable, jax.tree.leaves((tokens, inputs.mask)))):
+        real = np.asarray(tokens)[_real(inputs, tokens.shape)]
+        _check_range("the token id", real, "vocab_size", config.vocab_size)
+    return tokens
+
+
+def check_embeddings(x: Any, inputs: Inputs, config: ModelConfig) -> Any:
+    """`check_tokens`, for rows that stand in for the tokens' own."""
+    x = x if isinstance(x, jax.Array) else np.asarray(x)
+    if x.shape[2:] != (config.hidden_size,) or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise InputError(
+            f"inputs_embeds must be floats of shape (batch, seq, {config.hidden_size}), "
+            f"not {x.dtype} {x.shape}"
+        )
+    _check_inputs(inputs, x.shape[:2], config)
+    return x
+
+
+def check_targets(targets: Any, shape: tuple[int, ...], config: ModelConfig) -> Any:
+    targets = targets if isinstance(targets, jax.Array) else np.asarray(targets)
+    if targets.shape != shape or not jnp.issubdtype(targets.dtype, jnp.integer):
+        raise InputError(
+            f"targets must be integers of shape {shape}, not {targets.dtype} {targets.shape}"
+        )
+    if _readable(targets):
+        _check_range("the target", np.asarray(targets).clip(0), "vocab_size", config.vocab_size)
+    return targets
+
+
+def _real(inputs: Inputs, shape: tuple[int, ...]) -> np.ndarray:
+    return np.ones(shape, bool) if inputs.mask is None else np.asarray(inputs.mask, bool)
+
+
+def _check_inputs(inputs: Inputs, shape: tuple[int, ...], config: ModelConfig) -> None:
+    inputs.check(*shape)
+    limited = config.learned_positions and inputs.segment_ids is None
+    if limited and config.max_length and all(map(_readable, jax.tree.leaves(inputs))):
+        mask = _real(inputs, shape)
         seen = (
             np.asarray(inputs.cache.length) - np.asarray(inputs.cache.start) if inputs.cache else 0
         )
         last = np.maximum(seen + mask.sum(1) - 1, 0)
         used = last if inputs.positions is None else np.asarray(inputs.positions)[mask]
         _check_range("the position", used, "max_length", config.max_length)
-    return tokens
 
 
 def _readable(x: object) -> bool:
@@ -56,24 +88,30 @@ def _check_range(what: str, values: np.ndarray, field: str, limit: int) -> None:
 
 def embed(
     weights: Weights,
-    tokens: Int[Array, "batch seq"],
+    tokens: Int[Array, "batch seq"] | Float[Array, "batch seq hidden"],
     config: ModelConfig,
     context: Context,
     dtype: jnp.dtype,
 ) -> Float[Array, "batch seq hidden"]:
-    def look_up(name: str, indices: Array, axis: str) -> Array:
+    """The stack's input, from tokens or from rows that stand in for theirs."""
+
+    def rows_of(name: str, indices: Array, axis: str) -> Array:
         # Padding may hold any id.
         indices = indices if context.mask is None else jnp.where(context.mask, indices, 0)
-        return _look_up(weights[name], indices, axis, context.mesh, dtype)
+        return look_up(weights[name], indices, axis, context.mesh, dtype)
 
-    x = scaled(look_up("embedding", tokens, "vocab"), config.embedding_scale)
+    if tokens.ndim == 2:
+        x = rows_of("embedding", tokens, "vocab")
+    else:
+        x = tokens if context.mask is None else jnp.where(context.mask[..., None], tokens, 0)
+    x = scaled(x.astype(dtype), config.embedding_scale)
     if config.learned_positions:
-        x = x + look_up("positions", context.positions, "positions")
+        x = x + rows_of("positions", context.positions, "positions")
     x = context.fold(len(config.stack)).dropout(x, config.dropout)
     return constrain(x, context.mesh, RESIDUAL)
 
 
-def _look_up(table: Array, ids: Array, axis: str, mesh: Mesh | None, dtype: jnp.dtype) -> Array:
+def look_up(table: Array, ids: Array, axis: str, mesh: Mesh | None, dtype: jnp.dtype) -> Array:
     """The rows of a table, or NaN for an id outside it. Each device gives those that it holds."""
     ids = ids.astype(jnp.int32)  # In a narrower type, the table's length could wrap.
     if mesh is None or mesh.size == 1:

@@ -8,19 +8,23 @@ from jax.typing import DTypeLike
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.adapters import Adapter, Read
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.layers.named import weight_locations
+from jaxmodel.layers.module import weight_locations
 from jaxmodel.model.language import Model
 from jaxmodel.ops.kernels import portable
 
 
 def from_stored(
-    stored: StoredModel, *, dtype: DTypeLike = "float32", mesh: Mesh | None = None
+    stored: StoredModel,
+    *,
+    dtype: DTypeLike = "float32",
+    weight_dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
 ) -> Model:
-    """Read one array at a time, straight into its shards. Weights take the type `dtype`."""
+    """Read one array at a time, straight into its shards. `weight_dtype` is `dtype` by default."""
     return Model.from_arrays(
         portable(stored.config),
         stored.read,
-        weight_dtype=dtype,
+        weight_dtype=weight_dtype or dtype,
         mesh=mesh,
         dtype=dtype,
         assets=stored.assets,

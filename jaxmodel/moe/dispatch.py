@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxmodel.config import MoEConfig
+from jaxmodel.moe import reference
 from jaxmodel.moe.exchange import EXCHANGES, plan_round
 from jaxmodel.moe.experts import count_experts, gathered_experts, should_gather, sorted_experts
 from jaxmodel.moe.permutation import permute, sort_choices, unpermute
@@ -42,6 +43,9 @@ def dispatch(
     mlp = functools.partial(sorted_experts, config=config, platform=platform)
     count = jax.lax.axis_size(peers) if peers else 1
     local = count_experts(weights)
+    if config.implementation == "reference":
+        own = functools.partial(mlp, weights)
+        return reference.dispatch(own, local, x, experts, gates, peers), jnp.int32(1)
     if count == 1 and should_gather(experts.size, local, config, platform):
         return gathered_experts(weights, x, experts, gates, config, platform), jnp.int32(1)
     permutation, sizes = sort_choices(experts, count * local)

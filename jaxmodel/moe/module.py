@@ -88,7 +88,7 @@ class MoE(Branch[MoEConfig]):
     def updated_buffers(self, sums: Mapping[str, Array]) -> dict[str, Array]:
         """The router's untrained bias, one step nearer to an even load."""
         router = self.config.router
-        if not router.expert_bias:
+        if not router.expert_bias or "load" not in sums:
             return {}
         bias = self.arrays()["expert_bias"]
         return {"expert_bias": update_expert_bias(bias, sums["load"], router.expert_bias_rate)}

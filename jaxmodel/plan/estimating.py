@@ -19,7 +19,7 @@ from jaxmodel.plan.liveness import temporary_bytes
 from jaxmodel.plan.plans import Plan, filled_share
 from jaxmodel.plan.topology import Topology
 from jaxmodel.sharding.shards import axis_names, shard_count, spec_axes
-from jaxmodel.train.optimizer import moment_sharding
+from jaxmodel.train.optimizer_state import moment_sharding
 
 _KINDS = {
     "all_gather": "all-gather",
@@ -80,7 +80,7 @@ def written_collectives(graph: Graph, mesh: MeshConfig) -> Iterator[Collective]:
 def _gathers_of_updates(model: Any) -> Iterator[Collective]:
     """A device updates the part of a weight whose moments it holds, and gets the rest back."""
     for spec in specs_of(model).values():
-        moments = moment_sharding(spec)
+        moments = moment_sharding(spec, model.mesh)
         if spec.weight.trains and moments and spec.sharding:
             used, own = spec_axes(moments.spec), spec_axes(spec.sharding.spec)
             if axes := tuple(axis for axis in MESH_AXES if axis in used and axis not in own):

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
-import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
 from jaxmodel.config.mesh import RULES, Rules
+from jaxmodel.sharding.adopted import jax_mesh, mesh_axes
+from jaxmodel.sharding.explicit import constrain_to
 
 RESIDUAL = ("batch", "residual_seq", None)
 """The axes of the hidden states that go into and come out of every branch."""
@@ -20,8 +21,8 @@ def partition(
     parts = []
     for axis, size in zip(axes, shape, strict=True):
         used: list[str] = []
-        for name in rules.get(axis or "", ()):
-            count = mesh.shape.get(name, 1)
+        for name in mesh_axes(mesh, rules.get(axis or "", ())):
+            count = mesh.shape[name]
             if count > 1 and size % (count * math.prod(mesh.shape[n] for n in used)) == 0:
                 used.append(name)
         parts.append(tuple(used) or None)
@@ -32,7 +33,7 @@ def sharding(
     mesh: Mesh | None, axes: Sequence[str | None], shape: Sequence[int], rules: Rules = RULES
 ) -> NamedSharding | None:
     """`partition` as a sharding, or None without a mesh."""
-    return NamedSharding(mesh, partition(mesh, axes, shape, rules)) if mesh else None
+    return NamedSharding(jax_mesh(mesh), partition(mesh, axes, shape, rules)) if mesh else None
 
 
 def constrain(
@@ -41,4 +42,4 @@ def constrain(
     """Pin an activation to its logical axes."""
     if mesh is None or mesh.size == 1:
         return x
-    return jax.lax.with_sharding_constraint(x, sharding(mesh, axes, x.shape))
+    return constrain_to(x, sharding(mesh, axes, x.shape))

@@ -10,6 +10,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxmodel.config.mesh import MESH_AXES, MeshConfig
+from jaxmodel.sharding.adopted import mesh_axes
 from jaxmodel.support.errors import InputError, notice
 
 
@@ -77,10 +78,10 @@ def _form_a_full_grid(devices: Sequence[jax.Device]) -> bool:
 
 def mesh_sizes(mesh: Mesh | None) -> MeshConfig:
     """The size of each axis. An axis that the mesh lacks has size 1."""
-    try:
-        return MeshConfig.from_dict(mesh.shape if mesh else {})
-    except InputError as error:
-        raise InputError(f"the mesh's axes must be among {MESH_AXES}: {error}") from None
+    if mesh is None:
+        return MeshConfig()
+    sizes = {r: math.prod(mesh.shape[name] for name in mesh_axes(mesh, [r])) for r in MESH_AXES}
+    return MeshConfig(**sizes)
 
 
 def target_platform(mesh: Mesh | None) -> str:

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxmodel.sharding.axes import partition
+from jaxmodel.sharding.explicit import as_auto
 
 ShardAxes = str | tuple[str, ...] | None
 """One entry of a `PartitionSpec`: the mesh axes that shard one axis of an array."""
@@ -44,6 +45,6 @@ def on_shards(body: Callable, mesh: Mesh | None, inputs: tuple, outputs: Any) ->
     """`shard_map`, or `body` itself on one device."""
     if mesh is None or mesh.size == 1:
         return body
-    inputs = with_unit_axes(mesh, inputs)
+    mesh, inputs = as_auto(mesh), with_unit_axes(mesh, inputs)
     # The check of varying axes rejects Pallas kernels and loops whose carry starts replicated.
     return jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -29,7 +29,7 @@ def shard_batch(
     batch: Mapping[str, np.ndarray], mesh: Mesh | None, *, batch_size: int | None = None
 ) -> dict[str, jax.Array]:
     """Place a batch on the mesh. Given `batch_size`, `batch` holds only the `host_rows`."""
-    given = len(batch["tokens"])
+    given = len(next(iter(batch.values())))
     rows = host_rows(mesh, batch_size) if batch_size else list(range(given))
     if given != len(rows):
         raise InputError(f"this host holds {len(rows)} rows of the batch, and was given {given}")

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+import optax
 from etils import epath
 from flax import nnx
 from jax.sharding import Mesh
@@ -28,12 +30,14 @@ from jaxmodel.train.course import prepare, trained_share
 from jaxmodel.train.initial_model import InitialModel, source_names
 from jaxmodel.train.kernels import settle_kernels
 from jaxmodel.train.loop import Loop
+from jaxmodel.train.objective import Loss, as_objective, loss_name
+from jaxmodel.train.optimizer_state import as_transformation
 from jaxmodel.train.run_writer import NOT_SHARED, RunWriter, compilation_cache_in
 from jaxmodel.train.start_point import (
     StartPoint,
     ancestor_of,
+    check_loss,
     find_start_point,
-    require_same_optimizer,
 )
 from jaxmodel.train.state import TrainState, init_state, model_options
 
@@ -43,6 +47,8 @@ def run(
     out: PathLike | None,
     *,
     init: PathLike | StoredModel | InitialModel | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    loss: Loss | None = None,
     load: PathLike | None = None,
     load_step: int | None = None,
     phase: bool = False,
@@ -70,6 +76,9 @@ def run(
         out: The run folder, local or `gs://`. With None, nothing is saved.
         init: Any model that loads, a run folder too. Its weights and tokenizer are used. A
             setting that changes its function must not be left at its default in `config.model`.
+        optimizer: Takes the place of `config.optimizer`; see `make_train_step`. Its state is saved.
+        loss: Takes the place of `jaxmodel.loss`, and its scalar metrics are logged. Validation
+            still measures the cross-entropy.
         load: Another run folder to resume from, at its step. It is only read, and the config may
             differ from its own in the rotary settings.
         load_step: A checkpoint of `load` other than the newest.
@@ -96,7 +105,10 @@ def run(
     """
     initial = init if init is None or isinstance(init, InitialModel) else InitialModel.of(init)
     with contextlib.ExitStack() as stack, multihost.translate_peer_errors():
+        stack.enter_context(jax.set_mesh(None))  # The config gives the mesh, whatever the caller's.
         checks.check_hosts()
+        optimizer = None if optimizer is None else as_transformation(optimizer)
+        as_objective(loss)
         with multihost.shared_errors():
             mesh = checks.checked_mesh(config)
             folder = None if out is None else RunFolder(out)
@@ -126,8 +138,10 @@ def run(
             config = course.config
             checks.check_profile(config, profile)
             if load_optimizer:
-                require_same_optimizer(point, config)
-            writer = RunWriter(stack, folder, events, wandb, optimizer=save_optimizer)
+                resume.require_same_optimizer(point, config, optimizer)
+            check_loss(point, loss_name(loss), in_place=in_place)
+            saved = resume.optimizer_part(optimizer) if save_optimizer else None
+            writer = RunWriter(stack, folder, events, wandb, optimizer=saved)
             writer.require_unchanged(start if in_place else None)
         multihost.require_same(data.fingerprint, "data")
         recorded = point.record.kernels if point.record else None
@@ -139,12 +153,14 @@ def run(
             # The initial model may be named at a new place, since its weights are checked.
             moved = initial.names if initial and not any(map(is_run, initial.names)) else ()
             moved = moved if base is None else source_names(base)
-            parts = {"optimizer": load_optimizer, "rng": load_rng}
+            parts = {"own": optimizer, "optimizer": load_optimizer, "rng": load_rng}
             state, ancestor, frozen = _restored(config, mesh, point, moved, data.assets, parts)
             if ancestor and not in_place:
                 ancestor = ancestor_of(point.folder, start)
         else:
-            state, ancestor, frozen = _new_state(config, mesh, point, initial, data.assets)
+            state, ancestor, frozen = _new_state(
+                config, mesh, point, initial, data.assets, optimizer
+            )
         source = point.folder or initial
         if start == course.last:
             length = "epochs" if config.train.epochs else "steps"
@@ -164,6 +180,7 @@ def run(
             course.schedule_batch,
             kernels=recorded,
             base=frozen,
+            loss=loss_name(loss),
         )
         signals = stack.enter_context(multihost.StopSignals(mesh))
         with writer.writing(record, data.assets, start if in_place else start - 1):
@@ -188,6 +205,8 @@ def run(
                     save=writer.save,
                     check_finite=check_finite,
                     profile=profile and (*profile, os.fspath(events or "")),
+                    optimizer=optimizer,
+                    loss=loss,
                 )
                 state, signal = loop.run(state, baseline=not in_place)
         if folder:
@@ -218,7 +237,7 @@ def _restored(
     point: StartPoint,
     moved: tuple[str, ...],
     assets: Assets,
-    parts: dict[str, bool],
+    parts: dict[str, Any],
 ) -> tuple[TrainState, Ancestor | None, Base | None]:
     assert point.folder
     assert point.record
@@ -238,12 +257,15 @@ def _new_state(
     point: StartPoint,
     initial: InitialModel | None,
     assets: Assets,
+    own: optax.GradientTransformation | None,
 ) -> tuple[TrainState, Ancestor | None, Base | None]:
-    moments = None
+    moments: Any = own
     if initial and point.weights:
         with multihost.shared_errors():
             model, ancestor, base = initial.load(point.weights, config, mesh)
-            if stored := initial.moments():
+            if (stored := initial.moments()) and own:
+                notice(f"the moments in {initial} are not read, since optimizer= starts afresh")
+            elif stored:
                 moments = resume.read_moments(stored, config, model)
         multihost.require_same(ancestor.digest, f"weights in {initial}")
     else:

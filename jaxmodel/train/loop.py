@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh
 
 from jaxmodel.config import RunConfig
@@ -28,6 +29,7 @@ from jaxmodel.train.errors import TrainingError
 from jaxmodel.train.metrics import StepRecord, step_record, validation_record
 from jaxmodel.train.mfu import peak_flops
 from jaxmodel.train.multihost import StopSignals, say_once
+from jaxmodel.train.objective import Loss
 from jaxmodel.train.optimizer import Arrays
 from jaxmodel.train.state import TrainState
 from jaxmodel.train.step import make_eval_step, make_train_step
@@ -89,6 +91,8 @@ class Loop:
     save: Callable[[int, TrainState], None]
     check_finite: bool
     profile: tuple[int, int, str] | None
+    optimizer: optax.GradientTransformation | None = None
+    loss: Loss | None = None
 
     @property
     def config(self) -> RunConfig:
@@ -133,7 +137,7 @@ class Loop:
                     if (size := len(batch["tokens"])) not in compiled:
                         compiled = {size: self._compile(state, batch)}
                         self._clock = time.perf_counter()
-                    position = np.float32(self.course.position(step - 1))
+                    position = self._position(step - 1)
                     with jax.profiler.StepTraceAnnotation("train", step_num=step):
                         state, metrics = compiled[size](state, batch, position)
                     ended = timer.submit(_finish_time, metrics)
@@ -164,6 +168,10 @@ class Loop:
                 self._clock = time.perf_counter()
         return state, stop
 
+    def _position(self, steps_done: int) -> np.float32 | None:
+        """The place in the config's schedule. A user's optimiser keeps its own."""
+        return None if self.optimizer else np.float32(self.course.position(steps_done))
+
     def _log(self, record: StepRecord) -> None:
         for callback in self.callbacks:
             callback(record)
@@ -173,7 +181,8 @@ class Loop:
     def _compile(self, state: TrainState, batch: Arrays) -> jax.stages.Compiled:
         began, train = time.perf_counter(), self.config.train
         config = self.config.replace(train=train.with_batch_size(len(batch["tokens"])))
-        compiled = make_train_step(config).lower(state, batch, np.float32(0)).compile()
+        step = make_train_step(config, optimizer=self.optimizer, loss=self.loss)
+        compiled = step.lower(state, batch, self._position(0)).compile()
         say_once(f"compiled the step in {time.perf_counter() - began:.1f} s")
         mesh, memory = state.model.mesh, compiled.memory_analysis()
         # An accelerator raises when it runs out. On a CPU, the kernel would kill the process.

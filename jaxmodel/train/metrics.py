@@ -12,20 +12,27 @@ from jaxmodel.config import ModelConfig, MoEConfig
 from jaxmodel.train.multihost import is_primary, say_once
 
 StepRecord = dict[str, Any]
-_SCALARS = ("loss", "cross_entropy", "learning_rate", "grad_norm", "weight_norm", "tokens")
+_FIRST = ("loss", "cross_entropy", "learning_rate", "grad_norm", "weight_norm", "tokens")
+_OF_ROUTERS = ("load", "balance_loss", "z_loss", "dropped", "rounds")
 
 
 def step_record(step: int, metrics: Mapping[str, np.ndarray], model: ModelConfig) -> StepRecord:
-    """A line of `metrics.jsonl`, from what the compiled step returned."""
-    record: StepRecord = {"step": step} | {name: float(metrics[name]) for name in _SCALARS}
-    record |= {"mtp_loss": float(metrics["mtp_loss"])} if model.mtp else {}
+    """A line of `metrics.jsonl`: the step's scalars, with those of the layers summarised."""
     layers = {
         name: branch.kind
         for name, layer in model.named_layers().items()
         for branch in layer.branches
         if isinstance(branch, MoEConfig)
     }
-    if not layers:
+    left_out = {"step"} if layers else {"step", "router_loss"}
+    names = (name for name in metrics if not name.startswith(("layers.", "mtp.")))
+    record: StepRecord = {"step": step} | {
+        name: float(metrics[name])
+        for name in (*_FIRST, *names)
+        if name in metrics and name not in left_out and not np.ndim(metrics[name])
+    }
+    wanted = (f"{i}.{kind}.{name}" for i, kind in layers.items() for name in _OF_ROUTERS)
+    if not layers or not all(name in metrics for name in wanted):
         return record
 
     def of_layers(name: str) -> list[np.ndarray]:
@@ -33,7 +40,6 @@ def step_record(step: int, metrics: Mapping[str, np.ndarray], model: ModelConfig
 
     shares = [load / max(load.sum(), 1) for load in of_layers("load")]
     return record | {
-        "router_loss": float(metrics["router_loss"]),
         "balance_loss": float(np.mean(of_layers("balance_loss"))),
         "z_loss": float(np.mean(of_layers("z_loss"))),
         "dropped": float(np.sum(of_layers("dropped"))),
@@ -68,10 +74,9 @@ def _status(record: StepRecord) -> str:
 def _line(record: StepRecord, steps: int) -> str:
     line = f"step {record['step']}/{steps}"
     if "loss" in record:
-        line += (
-            f"  {_status(record)}  MFU {record['mfu']:.1%}  "
-            f"grad norm {record['grad_norm']:.3g}  lr {record['learning_rate']:.3g}"
-        )
+        line += f"  {_status(record)}  MFU {record['mfu']:.1%}  grad norm {record['grad_norm']:.3g}"
+    if "learning_rate" in record:
+        line += f"  lr {record['learning_rate']:.3g}"
     if "validation_loss" in record:
         line += f"  validation {record['validation_loss']:.4f}"
     if "validation_bits_per_byte" in record:

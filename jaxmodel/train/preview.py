@@ -11,7 +11,8 @@ from jaxmodel.support.files import PathLike
 from jaxmodel.train import checks
 from jaxmodel.train.course import prepare, trained_share
 from jaxmodel.train.initial_model import InitialModel
-from jaxmodel.train.start_point import find_start_point, require_same_optimizer
+from jaxmodel.train.resume import require_same_optimizer
+from jaxmodel.train.start_point import find_start_point
 
 
 def preview(

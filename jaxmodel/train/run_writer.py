@@ -20,7 +20,7 @@ from jaxmodel.support.errors import InputError, require
 from jaxmodel.train import multihost
 from jaxmodel.train.errors import TrainingError
 from jaxmodel.train.metric_files import MetricsWriter
-from jaxmodel.train.resume import checkpoint_arrays
+from jaxmodel.train.resume import OptimizerPart, checkpoint_arrays
 from jaxmodel.train.state import TrainState
 from jaxmodel.train.wandb_log import wandb_log
 
@@ -53,11 +53,11 @@ class RunWriter:
         events: epath.Path | None,
         wandb: Mapping[str, Any] | None,
         *,
-        optimizer: bool,
+        optimizer: OptimizerPart | None,
     ) -> None:
         """Lock the folder until `stack` closes. Nothing in it is changed yet."""
         self._stack, self._folder, self._events = stack, folder, events
-        self._save_optimizer, self._wandb_options = optimizer, wandb
+        self._optimizer_part, self._wandb_options = optimizer, wandb
         self._wandb: Callable[[Mapping[str, Any]], None] | None = None
         self._metrics: MetricsWriter | None = None
         self._saver: Saver | None = None
@@ -133,7 +133,7 @@ class RunWriter:
         if self._metrics:
             self._metrics.sync()
         if self._saver:
-            self._saver.save(step, checkpoint_arrays(state, optimizer=self._save_optimizer))
+            self._saver.save(step, checkpoint_arrays(state, self._optimizer_part))
 
     def _close_metrics(self) -> None:
         if self._metrics:

@@ -208,10 +208,18 @@ def _has_changed(path: str, since: float, ancestor: Ancestor, digest: Callable[[
     return False
 
 
-def require_same_optimizer(start_point: StartPoint, config: RunConfig) -> None:
-    if (old := start_point.record) and old.config.optimizer.name != config.optimizer.name:
-        cause = run_changes(old.config, config)["optimizer.name"]
-        raise CannotResume(start_point.folder, f"{cause}, which has other moments")
+def check_loss(start_point: StartPoint, loss: str | None, *, in_place: bool) -> None:
+    """`loss` names the user's own, if one is given. Leaving it out must not change a run."""
+    if not start_point.record:
+        return
+    before, now = (name or "jaxmodel.loss" for name in (start_point.record.loss, loss))
+    if before != now:
+        require(
+            loss or not in_place,
+            f"cannot resume {start_point.folder}: it was trained with loss={before}; give "
+            "train.run that again, or loss=jaxmodel.loss to change over",
+        )
+        notice(f"since {start_point.folder} was saved, the loss was {before} and is now {now}")
 
 
 def reorders_data(old: Record, config: RunConfig, fingerprint: str) -> bool:

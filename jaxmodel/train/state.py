@@ -12,12 +12,17 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int, UInt32
 
 from jaxmodel.config import RunConfig
-from jaxmodel.layers.named import arrays_of, specs_of, weight_locations
-from jaxmodel.layers.parameters import ArraySpec, abstract, random_array
+from jaxmodel.layers.parameters import abstract
 from jaxmodel.model import Model
 from jaxmodel.sharding import sharding
-from jaxmodel.support.errors import InputError, require
-from jaxmodel.train.optimizer import as_transformation, configured, state_shardings, trained_arrays
+from jaxmodel.sharding.explicit import with_auto_axes
+from jaxmodel.support.errors import InputError
+from jaxmodel.train.optimizer_state import (
+    as_transformation,
+    own_or_configured,
+    state_shardings,
+    trained_arrays,
+)
 
 
 class TrainState(NamedTuple):
@@ -50,9 +55,7 @@ def abstract_state(
 ) -> TrainState:
     """The state's shapes and shardings, without allocating arrays. `mesh` needs no hardware."""
     model = Model(config.model, mesh=mesh, initializer=abstract, **model_options(config))
-    init = (
-        configured(config.optimizer, model) if optimizer is None else as_transformation(optimizer)
-    ).init
+    init = own_or_configured(optimizer, config, model).init
     replicated = sharding(model.mesh, (), ())
 
     def abstract_array(shape: Any, layout: Any) -> Any:
@@ -90,42 +93,25 @@ def init_state(
         raise InputError("the model lies on another mesh; load it with mesh=, or pass no mesh here")
     elif model.config != config.model:
         raise InputError("config.model is not this model's; use config.replace(model=model.config)")
-    model = _for_training(model, config)
+    rngs = nnx.Rngs(config.train.seed)
+    model = model.with_tuning(config.tuning, rngs=rngs, dtype=config.train.dtype)
     if optimizer is None:
-        optimizer = configured(config.optimizer, model)
+        optimizer = own_or_configured(None, config, model)
     is_state = all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(optimizer))
     transformation = None if is_state else as_transformation(optimizer)
     shapes = abstract_state(config, mesh=model.mesh, optimizer=transformation)
 
     def sharded(make: Callable, like: Any) -> Callable:
-        shardings = jax.tree.map(lambda x: x.sharding, like) if shapes.model.mesh else None
-        return jax.jit(make, out_shardings=shardings)
+        if shapes.model.mesh is None:
+            return jax.jit(make)
+        shardings = jax.tree.map(lambda x: x.sharding, like)
+        specs = jax.tree.map(lambda layout: layout.spec, shardings)
+        return jax.jit(with_auto_axes(make, shapes.model.mesh, specs), out_shardings=shardings)
 
     if transformation:
         optimizer = sharded(transformation.init, shapes.optimizer)(trained_arrays(model))
     counters = sharded(lambda: (jnp.int32(step), _key_data(config.train.seed)), shapes[2:])()
     return TrainState(model, optimizer, *counters)
-
-
-def _for_training(model: Model, config: RunConfig) -> Model:
-    """The model's weights in the run's types, with the run's adapters."""
-    require(
-        not model.tuning.lora or model.tuning.lora == config.lora,
-        "config.lora is not this model's; use that, or save and load the model to merge it",
-    )
-    specs, arrays, locations = specs_of(model), arrays_of(model), weight_locations(model)
-
-    def array(spec: ArraySpec) -> Array:
-        if spec.name not in locations:
-            return random_array(spec, jax.random.key(config.train.seed))
-        if spec.name in specs and specs[spec.name].names == spec.names:
-            return arrays[spec.name].astype(spec.dtype)
-        # Layers that are tuned differently no longer share an array.
-        stacked = jnp.stack([locations[name].read() for name in spec.names])
-        return jax.device_put(stacked.reshape(spec.shape).astype(spec.dtype), spec.sharding)
-
-    options = model_options(config)
-    return Model(config.model, mesh=model.mesh, initializer=array, assets=model.assets, **options)
 
 
 def _key_data(seed: int) -> Array:

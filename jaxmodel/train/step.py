@@ -12,18 +12,21 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxmodel.config import RunConfig
 from jaxmodel.layers.auxiliary import Aux
-from jaxmodel.layers.named import specs_of, updated_buffers, with_arrays
-from jaxmodel.model import Model, loss
-from jaxmodel.model.objective import loss_and_aux
+from jaxmodel.layers.module import updated_buffers
+from jaxmodel.layers.named import specs_of, with_arrays
+from jaxmodel.model import Model
+from jaxmodel.model import loss as next_token_loss
 from jaxmodel.model.targets import weighted_targets
 from jaxmodel.sharding import constrain, sharding
+from jaxmodel.sharding.explicit import REPLICATED, constrain_to, typed_specs, with_auto_axes
 from jaxmodel.support.errors import require
 from jaxmodel.train.batch import batch_sharding
-from jaxmodel.train.optimizer import (
-    Arrays,
+from jaxmodel.train.objective import Loss, Objective, as_objective
+from jaxmodel.train.optimizer import Arrays
+from jaxmodel.train.optimizer_state import (
     as_transformation,
-    configured,
     moment_sharding,
+    own_or_configured,
     require_matching_state,
     state_shardings,
     trained_arrays,
@@ -61,7 +64,10 @@ def abstract_batch(
 
 
 def make_train_step(
-    config: RunConfig, *, optimizer: optax.GradientTransformation | None = None
+    config: RunConfig,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    loss: Loss | None = None,
 ) -> jax.stages.Wrapped:
     """A jitted `step(state, batch) -> (state, metrics)`, which donates the state it is given.
 
@@ -69,11 +75,14 @@ def make_train_step(
 
     Args:
         optimizer: Takes the place of `config.optimizer`, with its clipping and its schedule. Give
-            it to `init_state` too. It sees a dict of arrays in which repeated layers are stacked.
-            The metrics then have no `learning_rate`.
+            it to `init_state` too. It sees a dict of arrays in which repeated layers are stacked,
+            so give it `decay_mask` or `matrix_layouts`. The metrics then have no `learning_rate`.
+        loss: Takes the place of `jaxmodel.loss`, and has its signature. The step's loss is its mean
+            over the microbatches. The batch may hold any arrays whose first axis counts its rows.
     """
     optimizer = None if optimizer is None else as_transformation(optimizer)
-    return jax.jit(functools.partial(_train_step, config, optimizer), donate_argnums=0)
+    step = functools.partial(_train_step, config, optimizer, as_objective(loss))
+    return jax.jit(step, donate_argnums=0)
 
 
 def make_eval_step(config: RunConfig) -> jax.stages.Wrapped:
@@ -84,54 +93,83 @@ def make_eval_step(config: RunConfig) -> jax.stages.Wrapped:
 def _train_step(
     config: RunConfig,
     optimizer: optax.GradientTransformation | None,
+    objective: Objective,
     state: TrainState,
     batch: Arrays,
     position: Array | None = None,
 ) -> tuple[TrainState, Arrays]:
+    step = functools.partial(_update, config, optimizer, objective)
+    outputs = typed_specs(state), REPLICATED
+    return with_auto_axes(step, state.model.mesh, outputs)(state, batch, position)
+
+
+def _update(
+    config: RunConfig,
+    own: optax.GradientTransformation | None,
+    objective: Objective,
+    state: TrainState,
+    batch: Arrays,
+    position: Array | None,
+) -> tuple[TrainState, Arrays]:
     model, scheduled = state.model, {}
     specs, weights = specs_of(model), trained_arrays(model)
-    if optimizer is None:
-        optimizer = configured(config.optimizer, model)
+    optimizer = own_or_configured(own, config, model)
+    if own is None:
         rate = learning_rate(config, state.step if position is None else position)
         scheduled = {"learning_rate": rate}
     else:
         require(position is None, "a place in the schedule has no effect with optimizer=")
     require_matching_state(optimizer, state.optimizer, weights)
-    moment_shardings = {name: moment_sharding(specs[name]) for name in weights}
+    moment_shardings = {name: moment_sharding(specs[name], model.mesh) for name in weights}
     step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-    grads, aux = _gradients(config, model, batch, step_key, moment_shardings)
+    part = _part_of_loss(config, objective, model, batch, step_key)
+    scan = functools.partial(
+        _scan_microbatches, batch=batch, count=config.train.accumulation, mesh=model.mesh
+    )
+
+    def accumulate(sums: Arrays, microbatch: Arrays, index: Array) -> tuple[Arrays, Aux]:
+        grads, aux = jax.grad(part, has_aux=True)(weights, microbatch, index)
+        return optax.tree.add(sums, constrain_to(grads, moment_shardings)), aux
+
+    def loss_at(weights: Arrays) -> Array:
+        return scan(lambda total, *x: (total + part(weights, *x)[0], None), jnp.zeros(()))[0]
+
+    grads, aux = scan(accumulate, constrain_to(optax.tree.zeros_like(weights), moment_shardings))
+    aux = aux.reduced()
+    # What optax's line searches and its rules on the loss ask for.
+    extra: Any = scheduled or {"value": aux.means["loss"], "grad": grads, "value_fn": loss_at}
 
     with jax.named_scope("optimizer"):
-        weights = _with_shardings(weights, moment_shardings)
-        updates, optimizer_state = optimizer.update(grads, state.optimizer, weights, **scheduled)
-        weights = cast(Arrays, optax.apply_updates(weights, updates))
-        norms = {"grad_norm": optax.tree.norm(grads), "weight_norm": optax.tree.norm(weights)}
-        arrays = weights | updated_buffers(model, aux)
+        before = constrain_to(weights, moment_shardings)
+        updates, optimizer_state = optimizer.update(grads, state.optimizer, before, **extra)
+        after = cast(Arrays, optax.apply_updates(before, updates))
+        norms = {"grad_norm": optax.tree.norm(grads), "weight_norm": optax.tree.norm(after)}
+        arrays = after | updated_buffers(model, aux.sums)
 
     replicated = sharding(model.mesh, (), ())
     state = TrainState(
-        with_arrays(
-            model, _with_shardings(arrays, {name: specs[name].sharding for name in arrays})
-        ),
-        _with_shardings(optimizer_state, state_shardings(optimizer_state, model)),
-        *_with_shardings((state.step + 1, state.key), replicated),
+        with_arrays(model, constrain_to(arrays, {name: specs[name].sharding for name in arrays})),
+        constrain_to(optimizer_state, state_shardings(optimizer_state, model)),
+        *constrain_to((state.step + 1, state.key), replicated),
     )
-    return state, _with_shardings(aux.statistics() | scheduled | norms, replicated)
+    return state, constrain_to(aux.statistics() | scheduled | norms, replicated)
 
 
-def _gradients(
-    config: RunConfig, model: Model, batch: Arrays, key: PRNGKeyArray, shardings: Any
-) -> tuple[Arrays, Aux]:
-    """The gradients and the metrics of the whole batch, accumulated over its microbatches."""
-    weights, count = trained_arrays(model), config.train.accumulation
+def _part_of_loss(
+    config: RunConfig, objective: Objective, model: Model, batch: Arrays, key: PRNGKeyArray
+) -> Callable[[Arrays, Arrays, Array], tuple[Array, Aux]]:
+    """From the trained arrays, a microbatch and its index to its part of the batch's loss."""
+    count, normalizer = config.train.accumulation, None
     # Each microbatch is divided by an equal share of the batch's tokens, not by its own count, so
     # their mean is the batch's loss even where they hold unequal numbers of targets.
-    depths = weighted_targets(batch, model.config.mtp.depth if model.config.mtp else 0)
-    total = jnp.stack([targets.weights.sum() for targets in depths])
-    normalizer = jnp.where(total > 0, total, 1) / count
+    shapes = {jnp.shape(x) for name, x in batch.items() if name in _BATCH_TYPES}
+    if "tokens" in batch and [len(shape) for shape in shapes] == [2]:
+        depths = weighted_targets(batch, model.config.mtp.depth if model.config.mtp else 0)
+        total = jnp.stack([targets.weights.sum() for targets in depths])
+        normalizer = jnp.where(total > 0, total, 1) / count
 
-    def objective(weights: Arrays, microbatch: Arrays, index: Array) -> tuple[Array, Aux]:
-        value, aux = loss_and_aux(
+    def part(weights: Arrays, microbatch: Arrays, index: Array) -> tuple[Array, Aux]:
+        value, aux = objective(
             with_arrays(model, weights),
             microbatch,
             jax.random.fold_in(key, index),
@@ -141,23 +179,20 @@ def _gradients(
         )
         return value / count, aux | Aux(means={"loss": value})
 
-    def accumulate(sums: Arrays, microbatch: Arrays, index: Array) -> tuple[Arrays, Aux]:
-        grads, aux = jax.grad(objective, has_aux=True)(weights, microbatch, index)
-        return optax.tree.add(sums, _with_shardings(grads, shardings)), aux
-
-    zeros = _with_shardings(optax.tree.zeros_like(weights), shardings)
-    grads, aux = _scan_microbatches(accumulate, zeros, batch, count, model.mesh)
-    return grads, aux.reduced()
+    return part
 
 
 def _eval_step(config: RunConfig, model: Model, batch: Arrays) -> Array:
-    def add_loss(sums: Array, microbatch: Arrays, _: Array) -> tuple[Array, None]:
-        metrics = loss(model, microbatch, train=False)[1]
-        return sums + jnp.stack([metrics["cross_entropy"], 1]) * metrics["tokens"], None
+    def total(model: Model, batch: Arrays) -> Array:
+        def add_loss(sums: Array, microbatch: Arrays, _: Array) -> tuple[Array, None]:
+            metrics = next_token_loss(model, microbatch, train=False)[1]
+            return sums + jnp.stack([metrics["cross_entropy"], 1]) * metrics["tokens"], None
 
-    count = config.train.accumulation
-    sums, _ = _scan_microbatches(add_loss, jnp.zeros(2), batch, count, model.mesh)
-    return _with_shardings(sums, sharding(model.mesh, (), ()))
+        count = config.train.accumulation
+        sums, _ = _scan_microbatches(add_loss, jnp.zeros(2), batch, count, model.mesh)
+        return constrain_to(sums, sharding(model.mesh, (), ()))
+
+    return with_auto_axes(total, model.mesh)(model, batch)
 
 
 def _scan_microbatches(
@@ -171,15 +206,14 @@ def _scan_microbatches(
     if count == 1:
         carry, output = body(carry, batch, jnp.int32(0))
         return carry, jax.tree.map(lambda x: x[None], output)
-    stacked = {
-        name: constrain(x.reshape(count, -1, x.shape[-1]), mesh, (None, "batch", None))
-        for name, x in batch.items()
-    }
-    return jax.lax.scan(lambda carry, x: body(carry, *x), carry, (stacked, jnp.arange(count)))
 
+    def parts(x: Array) -> Array:
+        require(
+            x.ndim and len(x) % count == 0,
+            f"an array of shape {x.shape} in the batch cannot be cut into {count} microbatches",
+        )
+        axes = (None, "batch", *[None] * (x.ndim - 1))
+        return constrain(x.reshape(count, -1, *x.shape[1:]), mesh, axes)
 
-def _with_shardings(tree: Any, shardings: Any) -> Any:
-    """Constrain a tree's shardings. Without a mesh there are none."""
-    if not jax.tree.leaves(shardings):
-        return tree
-    return jax.lax.with_sharding_constraint(tree, shardings)
+    scanned = jax.tree.map(parts, batch), jnp.arange(count)
+    return jax.lax.scan(lambda carry, x: body(carry, *x), carry, scanned)

@@ -9,7 +9,6 @@ import pytest
 from flax import nnx
 
 import jaxmodel
-from jaxmodel.layers.named import named_weights
 from tests.model.support import HYBRID, build
 
 CONFIG = HYBRID.replace(pattern="EE-").with_branches(
@@ -38,7 +37,7 @@ ROUTES = {
 
 def changes(model):
     """What has been added to each weight that differs from a fresh model's."""
-    new, old = named_weights(model), named_weights(build(CONFIG))
+    new, old = dict(model.weights()), dict(build(CONFIG).weights())
     return {name: new[name] - old[name] for name in old if (new[name] != old[name]).any()}
 
 
@@ -59,7 +58,7 @@ def test_two_views_keep_each_others_writes_and_the_sharding():
     first.moe.expert_bias[...] = 1
     second.moe.expert_bias[0] = 2
     first.moe.experts_up[1] = 0
-    weights = named_weights(model)
+    weights = dict(model.weights())
     assert weights["layers.1.moe.expert_bias"].tolist() == [2] + [1] * 7
     assert not weights["layers.1.moe.experts_up"][1].any()
     for leaf, sharding in zip(jax.tree.leaves(model), before, strict=True):
@@ -76,7 +75,7 @@ def test_a_replacement_is_refused_with_a_fix_that_works():
         model.layers[1] = model.layers[0]
     assert not changes(model)
     nnx.update(model.layers[1], nnx.state(model.layers[0]))
-    weights = named_weights(model)
+    weights = dict(model.weights())
     np.testing.assert_array_equal(weights["layers.1.moe.router"], weights["layers.0.moe.router"])
 
 

@@ -8,7 +8,6 @@ import pytest
 
 import jaxmodel
 from jaxmodel.config import MoEConfig
-from jaxmodel.layers.named import named_weights
 from tests.helpers import assert_close, random_stored
 from tests.model.support import build, some_tokens
 
@@ -75,7 +74,7 @@ def check_mesh(config):
     results = []
     for mesh in (None, jaxmodel.make_mesh(cp=2, ep=2, tp=2)):
         (loss, _), grads = step(build(config, mesh=mesh), batch, jax.random.key(0))
-        results.append({"loss": loss} | named_weights(jax.device_get(grads)))
+        results.append({"loss": loss} | dict(jax.device_get(grads).weights()))
     want, got = results
     assert np.isfinite(want["loss"])
     for name in want:

@@ -10,7 +10,7 @@ from jaxmodel.config import LoraConfig, ModelConfig
 from jaxmodel.config.tuning import DOWN, UP, Tuning
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.stored import StoredModel
-from jaxmodel.layers.named import named_weights, specs_of
+from jaxmodel.layers.named import specs_of
 from jaxmodel.layers.parameters import abstract
 from jaxmodel.model import Model
 from jaxmodel.model.weights import from_stored, to_stored
@@ -59,7 +59,7 @@ def gradients(model, batch):
         return jaxmodel.loss(nnx.merge(graph, trained, frozen), batch)[0]
 
     value, grads = jax.jit(jax.value_and_grad(loss))(trained, frozen)
-    return value, named_weights(nnx.merge(graph, grads, frozen))
+    return value, dict(nnx.merge(graph, grads, frozen).weights())
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +105,7 @@ def test_decoding_and_saving_take_the_adapters():
         logits, _, cache, _ = model(tokens[:, index : index + 1], cache=cache)
         steps.append(logits)
     assert_close(np.concatenate(steps, 1), plain(tokens).logits, 1e-5)
-    for name, weight in named_weights(plain).items():
+    for name, weight in plain.weights().items():
         assert_close(to_stored(model).read(name), weight, 1e-6)
 
 

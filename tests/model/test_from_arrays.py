@@ -6,7 +6,6 @@ import pytest
 import jaxmodel
 from jaxmodel.config.weights import branch_specs, weight_specs
 from jaxmodel.layers.branch import Branch
-from jaxmodel.layers.named import named_weights
 from tests.helpers import random_weight
 from tests.model.support import HYBRID
 
@@ -17,7 +16,7 @@ def test_each_weight_lands_under_its_name_and_sharded():
     model = jaxmodel.Model.from_arrays(
         HYBRID, ARRAYS, mesh=jaxmodel.make_mesh(tp=2), dtype="bfloat16"
     )
-    found = named_weights(model)
+    found = dict(model.weights())
     assert found.keys() == ARRAYS.keys()
     for name, array in ARRAYS.items():
         np.testing.assert_array_equal(found[name], array, name)

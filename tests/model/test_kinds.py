@@ -17,7 +17,6 @@ from jaxmodel.config.branches import KINDS
 from jaxmodel.config.compare import all_differences
 from jaxmodel.config.fields import Effect
 from jaxmodel.config.patterns import SYMBOLS
-from jaxmodel.layers.named import named_weights
 from tests.helpers import assert_close
 from tests.model import checks
 from tests.model.options import BRANCHES, MODELS, model_of, model_of_kind
@@ -110,7 +109,7 @@ def test_parity_passes(kind):
 @each_kind
 def test_initial_weights_are_finite(kind):
     model = jaxmodel.Model(model_of_kind(kind), rngs=nnx.Rngs(0))
-    for name, weight in named_weights(jax.device_get(model)).items():
+    for name, weight in jax.device_get(model).weights().items():
         assert np.isfinite(weight).all(), name
 
 

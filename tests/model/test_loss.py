@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 
 import jaxmodel
-from jaxmodel.layers.named import named_weights
 from tests.helpers import assert_close
 from tests.model.support import HYBRID, build, some_tokens
 
@@ -31,8 +30,8 @@ def on_one_device():
 def assert_same_as_one_device(result):
     (loss, gradients), (want, wanted) = result, on_one_device()
     assert_close(loss, want, 1e-6)
-    gradients = named_weights(jax.device_get(gradients))
-    for name, gradient in named_weights(jax.device_get(wanted)).items():
+    gradients = dict(jax.device_get(gradients).weights())
+    for name, gradient in jax.device_get(wanted).weights().items():
         assert_close(gradients[name], gradient, 1e-4, name)
 
 

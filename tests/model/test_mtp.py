@@ -9,7 +9,6 @@ import pytest
 import jaxmodel
 from jaxmodel import formats, train
 from jaxmodel.config import ModelConfig, RunConfig, count_parameters
-from jaxmodel.layers.named import named_weights
 from tests.helpers import assert_close, random_stored
 from tests.model.support import build, some_tokens
 
@@ -59,8 +58,8 @@ def test_the_loss_is_that_of_each_document_drafted_alone(shared):
 
 def test_detached_blocks_leave_the_models_gradients_alone():
     def gradients(config):
-        return named_weights(
-            jax.grad(lambda m: jaxmodel.loss(m, {"tokens": TOKENS})[0])(build(config))
+        return dict(
+            jax.grad(lambda m: jaxmodel.loss(m, {"tokens": TOKENS})[0])(build(config)).weights()
         )
 
     plain, joined, detached = map(
@@ -112,9 +111,7 @@ def test_microbatches_change_neither_the_step_nor_a_shared_routers_bias():
     for parts in (1, 2):
         run = RunConfig(model=model, train={"batch_size": 4, "seq_len": 10, "accumulation": parts})
         state, metrics = train.make_train_step(run)(train.init_state(run), batch)
-        results.append(
-            metrics | {"bias": named_weights(state.model)["mtp.0.layers.1.moe.expert_bias"]}
-        )
+        results.append(metrics | {"bias": state.model.weights()["mtp.0.layers.1.moe.expert_bias"]})
     for name in ("mtp_loss", "grad_norm", "bias"):
         assert_close(results[1][name], results[0][name], 1e-5, name)
     assert results[0]["bias"].any()

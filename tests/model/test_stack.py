@@ -10,7 +10,7 @@ import jaxmodel
 from jaxmodel.config import AttentionConfig, ModelConfig, preset
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.layers.mlp import MLP
-from jaxmodel.layers.named import named_weights, weight_locations
+from jaxmodel.layers.module import weight_locations
 from jaxmodel.model.groups import group_layers
 from tests.helpers import assert_close
 from tests.model.support import HYBRID, abstract_model, build, some_tokens
@@ -49,7 +49,7 @@ def test_the_scan_over_repeats_equals_single_layers():
 
 def test_initial_weights_follow_megatron_on_any_mesh():
     config = ModelConfig(pattern="MMMM", hidden_size=64, mamba2={"head_dim": 2, "d_state": 4})
-    weights = named_weights(jaxmodel.Model(config, rngs=nnx.Rngs(3)))
+    weights = dict(jaxmodel.Model(config, rngs=nnx.Rngs(3)).weights())
     first = {name.split(".")[-1]: w for name, w in weights.items() if name.startswith("layers.0")}
     assert first["x_proj"].std() == pytest.approx(0.02, rel=0.05)
     assert first["out_proj"].std() == pytest.approx(0.02 / 2, rel=0.05)

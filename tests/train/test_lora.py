@@ -9,7 +9,6 @@ import jaxmodel
 from jaxmodel import formats, train
 from jaxmodel.cli.main import main
 from jaxmodel.config.weights import weight_specs
-from jaxmodel.layers.named import named_weights
 from jaxmodel.support.errors import InputError
 from tests.helpers import assert_close, random_stored
 from tests.train.support import (
@@ -39,7 +38,7 @@ def finished(tmp_path_factory):
 
 def test_only_the_adapters_train_and_are_stored(finished):
     folder, _, state = finished
-    base, live, merged = random_stored(WIDE), named_weights(state.model), weights(folder / "run")
+    base, live, merged = random_stored(WIDE), dict(state.model.weights()), weights(folder / "run")
     assert all("_lora_" in name for name in state.optimizer.mu)
     for name in weight_specs(WIDE):
         np.testing.assert_array_equal(live[name], base.read(name), name)  # The expert bias too.
@@ -130,6 +129,9 @@ def test_your_own_loop_gets_adapters_and_no_gradient_for_frozen_experts(tmp_path
     assert expert_gradients(config) > expert_gradients(config.replace(lora={"rank": 2})) == 0
     model = jaxmodel.Model.from_arrays(NOISY, random_stored(NOISY).read)
     config = run_config("data", NOISY).replace(lora={"targets": ["layers.1.*"]})
-    before, after = named_weights(model), named_weights(train.init_state(config, model=model).model)
+    before, after = (
+        dict(model.weights()),
+        dict(train.init_state(config, model=model).model.weights()),
+    )
     assert {name.split(".")[1] for name in after.keys() - before.keys()} == {"1"}
     assert all(np.array_equal(after[name], weight) for name, weight in before.items())

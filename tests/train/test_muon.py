@@ -11,10 +11,11 @@ import jaxmodel
 from jaxmodel import train
 from jaxmodel.config import OptimizerConfig
 from jaxmodel.config.weights import weight_specs
-from jaxmodel.layers.named import named_weights, with_arrays
+from jaxmodel.layers.named import specs_of, with_arrays
 from jaxmodel.model.weights import from_stored
 from jaxmodel.support.errors import InputError
-from jaxmodel.train.optimizer import configured, trained_arrays
+from jaxmodel.train.optimizer import configured
+from jaxmodel.train.optimizer_state import trained_arrays
 from jaxmodel.train.schedule import learning_rate
 from tests.helpers import assert_close, random_stored
 from tests.train.support import HYBRID, NOISY, losses, run_config, with_train, write_documents
@@ -64,7 +65,7 @@ def test_each_layer_and_expert_gets_optaxs_update(model, mesh, options):
     mesh = mesh and jaxmodel.make_mesh(**mesh)
     stored = [random_stored(model, seed) for seed in range(3)]
     start, *grads = (from_stored(one, mesh=mesh) for one in stored)
-    optimizer, weights = configured(config, start), trained_arrays(start)
+    optimizer, weights = configured(config, specs_of(start)), trained_arrays(start)
 
     @jax.jit
     def step(weights, state, grads):
@@ -74,7 +75,7 @@ def test_each_layer_and_expert_gets_optaxs_update(model, mesh, options):
     state = optimizer.init(weights)
     for grad in grads:
         weights, state = step(weights, state, trained_arrays(grad))
-    found = named_weights(with_arrays(start, weights))
+    found = dict(with_arrays(start, weights).weights())
     for name, spec in weight_specs(model).items():
         if spec.trainable:
             first, *later = (one.read(name) for one in stored)

@@ -17,7 +17,6 @@ from jaxmodel.cli.main import main
 from jaxmodel.config import ModelConfig, OptimizerConfig
 from jaxmodel.config.base import fields_of
 from jaxmodel.data import batches, load_data
-from jaxmodel.layers.named import named_weights
 from tests.helpers import assert_close
 from tests.train.support import (
     losses,
@@ -57,7 +56,7 @@ def by_hand(config, state, plan, planned):
 
 
 def assert_same_weights(found, state):
-    for name, weight in named_weights(state.model).items():
+    for name, weight in state.model.weights().items():
         assert_close(found[name], weight, 1e-5, name)
 
 
@@ -114,7 +113,7 @@ def test_a_phase_keeps_the_moments_and_reads_new_data_from_its_start(first, tmp_
 
     phase = RunFolder(out).read_record().config
     old = train.run(with_train(config, steps=2), None, load=folder, load_step=2)
-    model = jaxmodel.Model.from_arrays(phase.model, named_weights(old.model))
+    model = jaxmodel.Model.from_arrays(phase.model, dict(old.model.weights()))
     state = train.init_state(phase, model=model, optimizer=old.optimizer)
     plan = {3: (0, 4, 2), 4: (4, 4, 3), 5: (8, 4, 4)}
     assert_same_weights(weights(out), by_hand(phase, state, plan, 4))

@@ -21,7 +21,6 @@ from jaxmodel.checkpoint.sources import open_run
 from jaxmodel.config import flops_per_token
 from jaxmodel.data import batches, load_data
 from jaxmodel.formats.tokenizer import byte_assets
-from jaxmodel.layers.named import named_weights
 from jaxmodel.train import TrainingError, logs, loop, metric_files, mfu, run
 from tests.helpers import random_stored
 from tests.train.support import (
@@ -60,7 +59,7 @@ def partial(whole, tmp_path):
 
 
 def jaxmodel_weights(model):
-    return {name: np.asarray(weight) for name, weight in named_weights(model).items()}
+    return {name: np.asarray(weight) for name, weight in model.weights().items()}
 
 
 def assert_same_run(folder, whole):

@@ -8,7 +8,6 @@ from jaxmodel import InputError, make_mesh, train
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.data import batches, load_data
-from jaxmodel.layers.named import named_weights
 from jaxmodel.model.weights import from_stored
 from tests.helpers import assert_close, random_stored
 from tests.train.support import HYBRID, PLAIN, run_config
@@ -30,7 +29,7 @@ def large_state(config, mesh=None):
 
 
 def host_weights(model):
-    return {name: np.array(weight) for name, weight in named_weights(model).items()}
+    return {name: np.array(weight) for name, weight in model.weights().items()}
 
 
 def test_steps_equal_adamw_in_float64():
