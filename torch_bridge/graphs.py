@@ -19,7 +19,7 @@ Work = Callable[[], Tensor]
 
 
 class GraphSupport(NamedTuple):
-    """The graph class of a kind of device, its collectives, and its switch for blocking launches."""
+    """A device's graph class, the collectives that it can capture, and its debugging switch."""
 
     graph_class: str
     collectives: str

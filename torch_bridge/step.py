@@ -40,9 +40,9 @@ class Decoder(NamedTuple):
 class Step:
     """Each call adds a token to every row of the cache, and gives the logits that follow.
 
-    With `graph`, on an NPU or a GPU, a call is one replay. The rows' lengths are read on the device,
-    so they may differ, and other calls may use the cache between steps. A result is valid until the
-    next step.
+    With `graph`, on an NPU or a GPU, a call is one replay. The rows' lengths are read on the
+    device, so they may differ, and other calls may use the cache between steps. A result is valid
+    until the next step.
 
     Args:
         tokens: On the device. Write each step's tokens into it, in place.

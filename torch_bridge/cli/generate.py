@@ -20,7 +20,7 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument(
         "--no-graph",
         action="store_true",
-        help="on an NPU or a GPU, launch each operator of a decode step instead of replaying a graph",
+        help="on an NPU or a GPU, launch each operator of a decode step, and replay no graph",
     )
     parser.set_defaults(prefill_chunk=PREFILL_CHUNK)
     args = parser.parse_args(words)

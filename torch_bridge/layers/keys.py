@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
 
 def keys_seen(
-    new: State, state: State | None, call: Call, window: int | None, ops: Operators = Operators()
+    new: State, state: State | None, call: Call, window: int | None, ops: Operators
 ) -> tuple[State, list[Block]]:
     """The tensors to attend to, by name, and the blocks to do it in. `new` enters the state."""
     every = slice(None)

@@ -14,11 +14,17 @@ from parity.cli import main as parity_main
 from tests.helpers import UPSTREAM, assert_close, random_stored
 from tests.torch_bridge.npu.device import emulated, twins, waits  # noqa: F401
 from tests.torch_bridge.npu.emulation import drain
-from tests.torch_bridge.npu.models import CONFIGS, LAYOUTS, TOKENS, fused_operators, logits
+from tests.torch_bridge.npu.models import (
+    CONFIGS,
+    HYBRID_FUSED,
+    LAYOUTS,
+    TOKENS,
+    fused_operators,
+    logits,
+)
 from tests.torch_bridge.ops.test_fused import plant, without
 from torch_bridge.cli.main import main
 from torch_bridge.ops import Operators
-from torch_bridge.switches import KERNELS
 
 LAUNCHES = {
     "rms_norm": "aclnnRmsNorm",
@@ -30,6 +36,7 @@ LAUNCHES = {
     "decode_attention": "aclnnFusedInferAttentionScoreV2",
     "write_cache": "aclnnScatterNdUpdate",
     "gating": "aclnnMoeGatingTopKSoftmax",
+    "sigmoid_top_k": "aclnnMoeGatingTopK",
     "permute": "aclnnMoeTokenPermute",
     "unpermute": "aclnnMoeTokenUnpermute",
     "grouped_matmul": "aclnnGroupedMatmulV5",
@@ -103,7 +110,7 @@ def test_a_hybrid_moe_generates(dtype):
     npu, cpu = twins(random_stored(CONFIGS["hybrid"]), dtype)
     assert_generates_the_cpus_tokens(npu, cpu, TOKENS, prefill_chunk=8, **LAYOUTS["padded"])
     missing = {"decode_attention"} if dtype == "float32" else set()
-    assert fused_operators(npu) == set(KERNELS) - missing
+    assert fused_operators(npu) == HYBRID_FUSED - missing
     assert_steps_never_wait(npu, TOKENS, **LAYOUTS["padded"])
 
 
@@ -174,7 +181,7 @@ def test_weights_come_back_from_the_device(folder, tmp_path):
 def test_parity_with_jax(words, folder, capsys):
     assert parity_main([folder, "--seq-len", "21", *words]) == 0
     assert "npu:0" in capsys.readouterr().out
-    assert launched(drain()) >= set(KERNELS) - {"decode_attention"}
+    assert launched(drain()) >= HYBRID_FUSED - {"decode_attention"}
 
 
 def test_parity_notices_a_faulty_kernel(folder, monkeypatch, capsys):
@@ -187,7 +194,7 @@ def test_selfcheck(capsys):
     assert main(["selfcheck", "--repeats", "1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["versions"].items() >= {"chip": "Ascend910B3", "torch_npu": "2.13.0"}.items()
-    assert launched(drain()) == set(KERNELS)
+    assert launched(drain()) == set(LAUNCHES)
 
 
 def test_a_device_past_the_last_is_refused(capsys):

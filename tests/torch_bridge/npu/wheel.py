@@ -101,7 +101,7 @@ def environment(runtime=None):
 
 
 def run_tests(*words):
-    """Run pytest in a process of its own, since torch_npu claims PyTorch's one slot for a backend."""
+    """In a process of its own, since torch_npu claims PyTorch's one slot for a backend."""
     options = ["-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
     with tempfile.TemporaryDirectory() as folder:
         build_runtime(Path(folder))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torch_bridge.ops import attention
 from torch_bridge.ops.limits import HALVES, Version, first_broken
-from torch_bridge.ops.paths import Dispatcher, Operator
+from torch_bridge.ops.operator import Operator
+from torch_bridge.ops.paths import Dispatcher
 
 _GIVEN_MASK, _CAUSAL_FROM_LAST_KEY = 1, 3  # Values of `sparse_mode`.
 _CAUSAL_MASK_SIZE = 2048

@@ -8,7 +8,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from torch_bridge.ops.limits import Version, first_broken
-from torch_bridge.ops.paths import Dispatcher, Operator
+from torch_bridge.ops.operator import Operator
+from torch_bridge.ops.paths import Dispatcher
 
 
 class CacheOperators(Dispatcher):
