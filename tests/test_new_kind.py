@@ -24,6 +24,7 @@ from tests.helpers import assert_close, random_stored
 from tests.model import checks
 from tests.model.options import model_of
 from tests.model.support import build
+from tests.torch_bridge.gloo import on_ranks
 from tests.train.support import metrics, run_config, write_documents
 from torch_bridge.layers.linear import Linear
 
@@ -48,6 +49,9 @@ class ShiftConfig(BranchConfig):
 
     def check_mesh(self, mesh):
         pass
+
+    def local(self, shard):
+        return self.replace(width=shard.cut("mlp", self.width))
 
     def summary(self):
         return f"a shift, {self.width} wide"
@@ -122,6 +126,19 @@ def test_it_passes_the_checks_of_every_kind():
     config = model_of(LAYERS)
     checks.check_cache(build(config))
     checks.check_bridge(config)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_the_bridge_cuts_and_quantises_it(quantize):
+    stored = random_stored(model_of(LAYERS).replace(vocab_size=20))
+
+    def run(group=None):
+        twin = torch_bridge.Model.from_stored(stored, device="cpu", quantize=quantize, group=group)
+        return twin.layers[0].shift.up, twin(checks.TOKENS).logits
+
+    for up, logits in on_ranks(2, run):
+        assert (up.shape, up.element_size()) == ((12, 6), 1 if quantize else 4)
+        assert_close(logits, run()[1])
 
 
 def test_parity_finds_a_mistake_in_it(monkeypatch):

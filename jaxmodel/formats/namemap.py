@@ -183,7 +183,7 @@ class NameMap:
         def part(name: str, slices: Slices) -> np.ndarray:
             links, shape = self._links_of[name], self._specs[name].shape
             if links[0].expert is None:
-                return self._section(links[0], name, tensors).reshape(shape)[slices]
+                return self._part(links[0], name, tensors, slices)
             experts = [self._section(link, name, tensors) for link in links[slices[0]]]
             return _stacked([expert.reshape(shape[1:])[slices[1:]] for expert in experts])
 
@@ -225,8 +225,23 @@ class NameMap:
             return (*first.lead, first.rows, sum(layout.columns for layout in layouts))
         return (*first.lead, sum(layout.rows for layout in layouts), *first.tail)
 
-    def _section(self, link: Link, name: str, tensors: Tensors) -> np.ndarray:
-        """The part of their tensor that is one of our weights, in our orientation."""
+    def _part(self, link: Link, name: str, tensors: Tensors, slices: Slices) -> np.ndarray:
+        """A view of their tensor or, if that is interleaved, of a copy of the blocks needed."""
+        spec = self._specs[name]
+        shape, axis = list(spec.shape), spec.axes.index(spec.outputs[0])
+        size, spare = divmod(shape[axis], link.blocks)
+        if spare or link.on_inputs:
+            return self._section(link, name, tensors).reshape(shape)[slices]
+        start, stop, _ = slices[axis].indices(shape[axis])
+        first, last = start // size, -(-stop // size)
+        shape[axis], own = (last - first) * size, slice(start - first * size, stop - first * size)
+        section = self._section(link, name, tensors, slice(first, last)).reshape(shape)
+        return section[(*slices[:axis], own, *slices[axis + 1 :])]
+
+    def _section(
+        self, link: Link, name: str, tensors: Tensors, blocks: slice = slice(None)
+    ) -> np.ndarray:
+        """One of our weights, or some of its blocks, from their tensor and in our orientation."""
         array = tensors.read(link.key)
         if array.dtype.name not in DTYPES.values():
             raise InputError(
@@ -239,7 +254,8 @@ class NameMap:
         array = array.reshape(*layout.lead, layout.rows if link.on_inputs else sum(sizes), -1)
         edges = np.cumsum(sizes[:-1], dtype=int) // link.blocks
         index = link.parts.index(name)
-        pieces = [np.split(b, edges, axis)[index] for b in np.split(array, link.blocks, axis)]
+        wanted = np.split(array, link.blocks, axis)[blocks]
+        pieces = [np.split(block, edges, axis)[index] for block in wanted]
         return layout.ours(pieces[0] if len(pieces) == 1 else _joined(pieces, axis))
 
 

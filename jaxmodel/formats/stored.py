@@ -54,7 +54,10 @@ class StoredModel:
     adapter: Adapter | None = None
 
     def read_part(self, name: str, slices: Slices) -> np.ndarray:
-        """`read(name)[slices]`, in any layout. It may be a view of a file: copy what you keep."""
+        """`read(name)[slices]`, for a run of indices on each axis.
+
+        It may have any layout, and be a view of a file: copy what you keep.
+        """
         if isinstance(self.read, PartReader):
             return self.read.part(name, slices)
         array, shape = np.asarray(self.read(name)), self._specs[name].shape

@@ -71,3 +71,8 @@ def build(config, **options):
 
 def random_tokens(*shape, seed=0):
     return np.random.default_rng(seed).integers(VOCAB, size=shape)
+
+
+def held_bytes(model):
+    storages = [x.untyped_storage() for x in model.state_dict().values()]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

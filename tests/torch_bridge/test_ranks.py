@@ -1,6 +1,7 @@
 """A model cut over several ranks."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import json
 import os
@@ -16,14 +17,17 @@ import torch.distributed as dist
 
 import torch_bridge
 from jaxmodel import formats
-from jaxmodel.config import ModelConfig
+from jaxmodel.config import LoraConfig, ModelConfig
 from jaxmodel.config.branches import KINDS
+from jaxmodel.config.tuning import Tuning
+from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats import StoredModel
+from jaxmodel.formats.adapters import Adapter
 from jaxmodel.formats.stored import PartReader
 from jaxmodel.support.errors import InputError, Notice
-from tests.helpers import assert_close, random_stored
+from tests.helpers import assert_close, random_stored, random_weight
 from tests.torch_bridge.gloo import model_of_kind, on_ranks
-from tests.torch_bridge.models import CONFIGS, build, random_tokens
+from tests.torch_bridge.models import CONFIGS, build, held_bytes, random_tokens
 from torch_bridge import Model
 from torch_bridge.cli.main import main
 from torch_bridge.ops import experts
@@ -64,11 +68,6 @@ def test_two_and_four_ranks_give_what_one_does(kind, quantize):
         assert floats.keys() == want.keys()
         for name in want:
             assert_close(floats[name], want[name], 2e-5, name)
-
-
-def held_bytes(model):
-    storages = [x.untyped_storage() for x in model.state_dict().values()]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -117,7 +116,7 @@ def test_a_rank_multiplies_only_its_own_experts_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-@pytest.mark.usefixtures("ascend", "proven")
+@pytest.mark.usefixtures("ascend")
 def test_rows_that_a_fused_kernel_leaves_unwritten_reach_no_token(quantize):
     def run(group=None):
         config = model_of_kind("moe").replace(layers=model_of_kind("moe").layers[:1])
@@ -139,18 +138,27 @@ def test_what_stays_whole_is_named_and_what_cannot_work_is_refused(tmp_path):
         model.requires_grad_()(random_tokens(1, 3))
 
 
-def test_ranks_load_a_hugging_face_folder(tmp_path):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_ranks_load_a_hugging_face_folder_and_merge_its_adapter(quantize, tmp_path):
     moe = {"experts": 4, "expert": {"width": 12}}
     config = ModelConfig(pattern="*E", hidden_size=16, vocab_size=40, moe=moe)
-    formats.write_model(random_stored(config), tmp_path / "model", format="hf")
+    formats.write_model(random_stored(config), tmp_path / "base", format="hf")
+    base = formats.open_model(tmp_path / "base")
+    lora = LoraConfig(rank=2, targets=["q_proj", "out_proj", "experts_down"])
+    specs = Tuning(lora=lora).apply(weight_specs(base.config))
+    adapter = Adapter.of(specs, lambda name: random_weight(name, specs[name]))
+    tuned = dataclasses.replace(base, read=adapter.merged(base.read, specs), adapter=adapter)
+    formats.write_model(tuned, tmp_path / "adapter", format="peft")
+    options, tokens = {"device": "cpu", "quantize": quantize}, [[1, 22, 39]]
 
-    def run(group=None):
-        return torch_bridge.load(tmp_path / "model", device="cpu", group=group)(
-            [[1, 22, 39]]
-        ).logits
+    def run(group):
+        model = torch_bridge.load(
+            tmp_path / "base", adapter=tmp_path / "adapter", group=group, **options
+        )
+        return model(tokens).logits
 
     for logits in on_ranks(2, run):
-        assert_close(logits, build(config)([[1, 22, 39]]).logits)
+        assert_close(logits, Model.from_stored(tuned, **options)(tokens).logits)
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ def gated_rms_norm_over_ranks(
     norm_before_gate: bool,
 ) -> Float[Tensor, "*batch width"]:
     """This rank's channels of `Operators.gated_rms_norm` over the channels of all ranks."""
-    gate = F.silu(gate.float())
-    y = x.float() if norm_before_gate else x * gate
+    opened = F.silu(gate.float())
+    y = x.float() if norm_before_gate else x * opened
     # A run of channels lies within one rank and one group.
     run = math.gcd(x.shape[-1], group_size)
     y = y.unflatten(-1, (-1, run))
@@ -29,4 +29,4 @@ def gated_rms_norm_over_ranks(
     factors = (squares.sum(-1, keepdim=True) / group_size + eps).rsqrt().expand_as(squares)
     own = factors.flatten(-2).chunk(ranks.count, -1)[ranks.index]
     y = (y * own.unsqueeze(-1)).flatten(-2) * scale
-    return (y * gate if norm_before_gate else y).to(x.dtype)
+    return (y * opened if norm_before_gate else y).to(gate.dtype)

@@ -9,6 +9,7 @@ each row ending in the float32 factor and offset that undo this.
 """
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -59,9 +60,7 @@ def matmul(
     if _suits_bags(x, weight, x.numel() // inputs, 1):
         y = _sum_bags(x32, weight)
     else:
-        blocks = unpadded(weight).split(max(_BLOCK_SIZE // inputs, 256), 1)
-        products = [x32 @ signed(block).float() for block in blocks]
-        y = products[0] if len(products) == 1 else torch.cat(products, -1)
+        y = _converted_product(x32.reshape(-1, inputs), weight).view(*x.shape[:-1], len(scales))
     return cast(y.mul_(scales), x.dtype)
 
 
@@ -92,6 +91,17 @@ def grouped_matmul(
 
 def _suits_bags(x: Tensor, weight: Tensor, rows: int, matrices: int) -> bool:
     return weight.dtype == torch.uint8 and 0 < rows <= _FEW_ROWS * matrices and not x.requires_grad
+
+
+def _converted_product(x: Float[Tensor, "rows inputs"], weight: Tensor) -> Tensor:
+    """A block of outputs at a time, with a band for each thread: BLAS may leave one idle."""
+    inputs, threads = len(weight), torch.get_num_threads()
+    products: list[Tensor] = []
+    for block in unpadded(weight).split(max(_BLOCK_SIZE // inputs // 64, 4) * 64, 1):
+        bands = math.gcd(block.shape[1], threads)
+        floats = signed(block).float().unflatten(1, (bands, -1)).transpose(0, 1)
+        products += torch.bmm(x.expand(bands, -1, -1), floats).unbind()
+    return torch.cat(products, 1)
 
 
 def _sum_bags(x: Tensor, table: Tensor, starts: Int[Tensor, "rows 1"] | None = None) -> Tensor:

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from torch_bridge.ops import experts
 from torch_bridge.ops.limits import Version, first_broken
-from torch_bridge.ops.paths import Dispatcher, Operator
+from torch_bridge.ops.operator import Operator
+from torch_bridge.ops.paths import Dispatcher
 
 
 class ExpertOperators(Dispatcher):
@@ -64,7 +65,17 @@ def _permute_limits(version: Version, x: Tensor, chosen: Tensor) -> str | None:
     return _permutation_limits(version, x, chosen)
 
 
-PERMUTE = Operator("permute", experts.permute, _fused_permute, _permute_limits)
+def _rows_by_choice(
+    result: tuple[Tensor, Tensor], x: Tensor, chosen: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each choice's row and each row's expert, which the order within an expert leaves alone."""
+    rows, indices, flat = result[0], result[1].long(), chosen.flatten()
+    return rows.index_select(0, indices), torch.scatter(flat, 0, indices, flat)
+
+
+PERMUTE = Operator(
+    "permute", experts.permute, _fused_permute, _permute_limits, canonical=_rows_by_choice
+)
 
 
 def _fused_unpermute(rows: Tensor, row_indices: Tensor, gates: Tensor) -> Tensor:

@@ -4,10 +4,11 @@ import torch
 from jaxtyping import Bool, Float, Int, Integer
 from torch import Tensor
 
-from torch_bridge.ops import int8, paths
+from torch_bridge.ops import backends, int8
 from torch_bridge.ops.families.experts import fused_grouped_matmul, matrix_limits
 from torch_bridge.ops.limits import HALVES, Version, first_broken
-from torch_bridge.ops.paths import Dispatcher, Operator
+from torch_bridge.ops.operator import Operator
+from torch_bridge.ops.paths import Dispatcher
 
 _MAX_SIDE = 65_535
 _OUTPUTS_AT_ONCE = 65_024  # The most that keep the next part's scales aligned to 512 bytes.
@@ -15,7 +16,7 @@ _OUTPUTS_AT_ONCE = 65_024  # The most that keep the next part's scales aligned t
 
 def to_int8_layout(values: Integer[Tensor, "*each inputs outputs"]) -> Tensor:
     """A matrix as these operators take it: packed for a CPU, and else int8 and column-major."""
-    if values.is_cpu and paths.find_ascend(values.device) is None:
+    if values.is_cpu and backends.find_ascend(values.device) is None:
         return int8.packed(values)
     return int8.signed(values).mT.contiguous().mT
 
