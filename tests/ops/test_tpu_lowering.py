@@ -12,7 +12,7 @@ import pytest
 from jaxmodel import train
 from jaxmodel.config import LayerConfig, Mamba2Config, MeshConfig
 from jaxmodel.config.branches import KINDS
-from jaxmodel.sharding import make_mesh
+from jaxmodel.sharding import adopt_mesh, make_mesh
 from tests.moe import tpu_programs
 from tests.ops.tpu import chips
 from tests.plan.compile_for_tpu import RUN, cached_step
@@ -57,9 +57,12 @@ def test_a_training_step(sizes, remat, exchange):
     assert tpu_calls(step) == SCAN | SPLASH | MEGABLOX | exchange
 
 
-def test_a_step_of_adapters_under_muon():
+def test_a_step_of_adapters_under_muon_on_a_callers_explicit_mesh():
     run = RUN.replace(lora={"rank": 8}, optimizer={"name": "muon"})
-    mesh = make_mesh(**run.mesh.to_dict(), devices=chips())
+    ours = make_mesh(**run.mesh.to_dict(), devices=chips())
+    names = {role: f"own_{role}" for role in ours.axis_names}
+    types = (jax.sharding.AxisType.Explicit,) * len(names)
+    mesh = adopt_mesh(ours.update(axis_names=tuple(names.values()), axis_types=types), **names)
     state, batch = train.abstract_state(run, mesh=mesh), train.abstract_batch(run, mesh=mesh)
     assert tpu_calls(train.make_train_step(run).trace(state, batch)) == SPLASH | MEGABLOX | EXCHANGE
 
