@@ -12,14 +12,32 @@ KERNELS = {
     "gelu": "npu_gelu",
     "prefill_attention": "npu_fusion_attention",
     "decode_attention": "npu_fused_infer_attention_score",
+    "write_cache": "npu_scatter_nd_update_",
     "gating": "npu_moe_gating_top_k_softmax",
     "permute": "npu_moe_token_permute",
     "unpermute": "npu_moe_token_unpermute",
     "grouped_matmul": "npu_grouped_matmul",
+    "int8_matmul": "npu_weight_quant_batchmatmul",
+    "int8_grouped_matmul": "npu_grouped_matmul",
+    "sigmoid_top_k": "npu_moe_gating_top_k",
+    "latent_attention": "npu_fused_infer_attention_score_v2",
+    "delta_scan": "npu_chunk_gated_delta_rule",
+    "delta_step": "triton_delta_step",
+    "causal_conv": "triton_causal_conv",
+    "conv_step": "triton_conv_step",
+    "mamba2_scan": "triton_mamba2_scan",
+    "mamba2_step": "triton_mamba2_step",
+    "mamba1_scan": "triton_mamba1_scan",
+    "mamba1_step": "triton_mamba1_step",
+    "gated_rms_norm": "triton_gated_rms_norm",
 }
-"""Each operator that can be fused, and its kernel in torch_npu."""
+"""Each operator that can be fused, and its kernel: torch_npu's, or our own in Triton."""
+
+TRITON_PREFIX = "triton_"
 
 PLAIN_VARIABLE = "TORCH_BRIDGE_PLAIN_OPS"
+
+QUANTIZATIONS = ("int8",)
 
 PREFILL_CHUNK = 2048
 """Long enough that each expert gets many rows for one reading of its weights."""

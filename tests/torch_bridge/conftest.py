@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import pytest
 
@@ -25,10 +26,28 @@ def _no_switches(monkeypatch):
 
 
 @pytest.fixture
-def ascend(monkeypatch):
+def ascend(monkeypatch, proven):
     """CPU tensors take the fused path, through the real schemas to the reference kernels."""
     from tests.torch_bridge.npu import kernels, models
-    from torch_bridge.ops import paths
+    from torch_bridge.ops import backends
 
     kernels.register()
-    monkeypatch.setattr(paths, "find_ascend", lambda device: models.A2)
+    monkeypatch.setattr(backends, "find_ascend", lambda device: models.A2)
+
+
+@pytest.fixture
+def proven(monkeypatch):
+    """Every kernel counts as having passed its trial, which a reference is too slow to do."""
+    from torch_bridge.ops.proofs import Proofs
+
+    monkeypatch.setattr(Proofs, "objection", lambda *args: None)
+
+
+@pytest.fixture(autouse=True)
+def _own_trials(monkeypatch, tmp_path_factory):
+    """No test reads or writes the user's record of trials."""
+    from torch_bridge.ops import proofs
+
+    proofs.proofs_on.cache_clear()
+    path = functools.cache(lambda: tmp_path_factory.mktemp("trials") / "trials.json")
+    monkeypatch.setattr(proofs, "measurements_path", lambda device: path())

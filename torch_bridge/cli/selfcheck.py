@@ -15,7 +15,7 @@ def main(words: list[str]) -> int:
         "torch-bridge selfcheck",
         "Compare each fused operator with its plain version on the device, and each plain one\n"
         "with float32 on the CPU, and time them. If one fails, the exit status is 1 and the\n"
-        "report ends with the switch that avoids it. Without an NPU, only the plain operators run.",
+        "report ends with the switch that avoids it. On a CPU, only the plain operators run.",
         "torch-bridge selfcheck --device npu",
     )
     runtime.add_device(parser)

@@ -7,7 +7,7 @@ from torch_bridge.cache import State
 from torch_bridge.layers.base import Aux, Hidden
 from torch_bridge.layers.call import Call
 from torch_bridge.layers.linear import Linear
-from torch_bridge.layers.mixer import Mixer
+from torch_bridge.layers.mixer import Mixer, is_step
 from torch_bridge.layers.source import WeightSource
 
 
@@ -36,13 +36,11 @@ class GatedDelta(Mixer[DeltaConfig]):
         qkv, z, beta, dt = self.in_linear(x).split_with_sizes(self._widths, -1)
         q, k, v = self.convolve(qkv, call, state).split_with_sizes(self.conv_kernel.widths, -1)
         q, k = (part.unflatten(-1, (-1, config.key_dim)) for part in (q, k))
-        v, z = (part.unflatten(-1, (-1, config.head_dim)) for part in (v, z))
-        log_decay = -params["A_log"].exp() * F.softplus(dt.float() + params["dt_bias"])
+        v = v.unflatten(-1, (-1, config.head_dim))
+        log_decay = -params["A_log"].exp() * F.softplus(dt + params["dt_bias"])
         operands = q, k, v, log_decay, beta.float().sigmoid()
-        if state is not None and call.seq == 1 and call.mask is None:
-            q, k, v, log_decay, beta = (part.squeeze(1) for part in operands)
-            y, final = self.ops.delta_step(q, k, v, log_decay, beta, state["scan"])
-            y = y.unsqueeze(1)
+        if state is not None and is_step(call):
+            y = self.ops.delta_step(*(part.squeeze(1) for part in operands), state["scan"])
         else:
             y, final = self.ops.delta_scan(
                 *operands,
@@ -51,9 +49,11 @@ class GatedDelta(Mixer[DeltaConfig]):
                 segment_ids=call.segment_ids,
                 chunk_size=config.chunk_size,
             )
-        if state is not None:
-            state["scan"].copy_(final)
+            if state is not None:
+                state["scan"].copy_(final)
         y = self.ops.gated_rms_norm(
-            y, z, params["norm_scale"], config.norm_eps, norm_before_gate=True
+            *(y.reshape(z.shape), z, params["norm_scale"], config.norm_eps),
+            group_size=config.head_dim,
+            norm_before_gate=True,
         )
-        return self.out_linear(y.flatten(2))
+        return self.out_linear(y)

@@ -9,7 +9,7 @@ from torch_bridge.cache import State
 from torch_bridge.layers.attention import Attention
 from torch_bridge.layers.base import Hidden, scaled
 from torch_bridge.layers.call import Call
-from torch_bridge.layers.keys import keys_seen
+from torch_bridge.layers.keys import Block
 from torch_bridge.layers.linear import Linear
 from torch_bridge.layers.norm import Norm
 from torch_bridge.layers.rotary import Heads
@@ -48,21 +48,32 @@ class LatentAttention(Attention):
         q, q_shared = q.unflatten(-1, (config.heads, -1)).tensor_split([-latent.rope_dim], -1)
         rotated = self._rotated(torch.cat([shared.unsqueeze(2), q_shared], 2), call)
         kept = torch.cat([scaled(latents[0], latent.kv_scale).unsqueeze(2), rotated[:, :, :1]], -1)
-        seen, blocks = keys_seen({"latents": kept}, state, call, config.window)
+        seen, blocks = self._keys_seen({"latents": kept}, state, call)
         kept = seen["latents"]
         if state and config.absorbs(call.seq):
             # The queries take in the keys' matrix, and all heads attend to the latents themselves.
             q = torch.einsum("bshd,rhd->bshr", q, self.params["k_proj"])
-            mean = self._attend(torch.cat([q, rotated[:, :, 1:]], -1), kept, kept, blocks)
-            return torch.einsum(
-                "bshr,rhd->bshd", mean[..., : latent.kv_rank], self.params["v_proj"]
-            )
+            mean = self._attend_to_latents(torch.cat([q, rotated[:, :, 1:]], -1), kept, blocks)
+            return torch.einsum("bshr,rhd->bshd", mean, self.params["v_proj"])
         k, v = self._keys_and_values(kept[:, : blocks[-1].keys.stop or blocks[-1].length, 0])
         # The fused kernels, PyTorch's among them, want one width, so zeros fill the narrower.
         width = max(config.head_dim, config.value_dim)
         parts = torch.cat([q, rotated[:, :, 1:]], -1), k, v
         q, k, v = (y if y.shape[-1] == width else F.pad(y, (0, width - y.shape[-1])) for y in parts)
         return self._attend(q, k, v, blocks)[..., : config.value_dim]
+
+    def _attend_to_latents(self, q: Heads, kept: Heads, blocks: list[Block]) -> Heads:
+        rank, (_, keys, length, visible) = self._latent.kv_rank, blocks[0]
+        if q.shape[1] > 1:
+            return self._attend(q, kept, kept, blocks)[..., :rank]
+        return self.ops.latent_attention(
+            q,
+            kept[:, keys],
+            rank=rank,
+            scale=self.config.score_scale,
+            length=length,
+            visible=visible,
+        )
 
     def _keys_and_values(self, kept: Tensor) -> tuple[Heads, Heads]:
         c, shared = kept.tensor_split([self._latent.kv_rank], -1)

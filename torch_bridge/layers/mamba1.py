@@ -7,7 +7,7 @@ from torch_bridge.cache import State
 from torch_bridge.layers.base import Aux, Hidden
 from torch_bridge.layers.call import Call
 from torch_bridge.layers.linear import Linear
-from torch_bridge.layers.mixer import Mixer
+from torch_bridge.layers.mixer import Mixer, is_step
 from torch_bridge.layers.source import WeightSource
 
 
@@ -40,29 +40,28 @@ class Mamba1(Mixer[Mamba1Config]):
     def forward(self, x: Hidden, call: Call, state: State | None, aux: Aux) -> Hidden:
         params, eps = self.params, self.config.inner_norm_eps
         x, z = self.in_linear(x).chunk(2, -1)
-        x = self.convolve(x, call, state)
+        x = self.convolve(x, call, state, x.dtype)
         dt, B, C = self.dt_B_C_linear(x).split_with_sizes(self.dt_B_C_linear.widths, -1)
         if eps:
             dt, B, C = (
                 self.ops.rms_norm(part, self._norm_scale(name, part), eps)
                 for name, part in (("dt", dt), ("B", B), ("C", C))
             )
-        dt, A = self.dt_linear(dt), -params["A_log"].exp()
+        dt, A_log = self.dt_linear(dt), params["A_log"]
         options: dict = {"D": params["D"], "dt_bias": params["dt_bias"], "dt_softplus": True}
-        if state is not None and call.seq == 1 and call.mask is None:
+        if state is not None and is_step(call):
             x, z, dt, B, C = (part.squeeze(1) for part in (x, z, dt, B, C))
-            y, final = self.ops.mamba1_step(x, dt, A, B, C, state["scan"], z=z, **options)
-            y = y.unsqueeze(1)
-        else:
-            y, final = self.ops.mamba1_scan(
-                *(x, dt, A, B, C),
-                z=z,
-                initial_state=state["scan"] if state else None,
-                mask=call.mask,
-                segment_ids=call.segment_ids,
-                chunk_size=self.config.chunk_size,
-                **options,
-            )
+            y = self.ops.mamba1_step(x, dt, A_log, B, C, state["scan"], z=z, **options)
+            return self.out_linear(y.unsqueeze(1))
+        y, final = self.ops.mamba1_scan(
+            *(x, dt, A_log, B, C),
+            z=z,
+            initial_state=state["scan"] if state else None,
+            mask=call.mask,
+            segment_ids=call.segment_ids,
+            chunk_size=self.config.chunk_size,
+            **options,
+        )
         if state is not None:
             state["scan"].copy_(final)
         return self.out_linear(y)

@@ -5,11 +5,13 @@ from torch import Tensor
 
 from jaxmodel.config import Mamba2Config
 from torch_bridge.cache import State
-from torch_bridge.layers.base import Aux, Hidden, scaled
+from torch_bridge.layers.base import Aux, Hidden
 from torch_bridge.layers.call import Call
+from torch_bridge.layers.cut_norm import gated_rms_norm_over_ranks
 from torch_bridge.layers.linear import Linear
-from torch_bridge.layers.mixer import Mixer
+from torch_bridge.layers.mixer import Mixer, is_step
 from torch_bridge.layers.source import WeightSource
+from torch_bridge.ops.elementwise import cast, multiply
 
 
 class Mamba2(Mixer[Mamba2Config]):
@@ -32,52 +34,54 @@ class Mamba2(Mixer[Mamba2Config]):
         self.in_linear = Linear(self, "z_proj", "x_proj", "B_proj", "C_proj", "dt_proj")
         self.out_linear = Linear(self, "out_proj")
         self._widths = [config.d_ssm, sum(self.conv_kernel.widths), config.heads]
+        if config.section_scales != (1, 1, 1, 1, 1):
+            sections = zip(self.in_linear.widths, config.section_scales, strict=True)
+            scales = torch.cat([torch.full((n,), x, dtype=torch.float32) for n, x in sections])
+            self._section_scales = torch.nn.Buffer(scales.to(source.device), persistent=False)
         if config.d_mlp:
             self.mlp_up_linear = Linear(self, "mlp_gate", "mlp_up")
             self.mlp_down_linear = Linear(self, "mlp_down")
 
     def forward(self, x: Hidden, call: Call, state: State | None, aux: Aux) -> Hidden:
         config = self.config
-        z, xBC, dt = self._project(x).split_with_sizes(self._widths, -1)
-        y = self._scan(self.convolve(xBC, call, state), dt, call, state)
-        if config.norm:
-            y = self.ops.gated_rms_norm(
-                y,
-                z,
-                self.params["norm_scale"].view(-1),
-                config.norm_eps,
-                group_size=config.norm_group_size,
-                norm_before_gate=config.norm_before_gate,
-            )
-        else:
-            y = self.ops.swiglu(z, y)
+        whole = self.in_linear(x)
+        if config.section_scales != (1, 1, 1, 1, 1):
+            whole = multiply(whole, self._section_scales, whole.dtype)
+        z, xBC, dt = whole.split_with_sizes(self._widths, -1)
+        y = self._gate(self._scan(self.convolve(xBC, call, state), dt, call, state), z)
         y = self.out_linear(y)
         if config.d_mlp:
             y = y + self.mlp_down_linear(self.ops.swiglu(*self.mlp_up_linear(x).chunk(2, -1)))
         return y
 
-    def _project(self, x: Tensor) -> Tensor:
-        whole, scales = self.in_linear(x), self.config.section_scales
-        if scales == (1, 1, 1, 1, 1):
-            return whole
-        sections = whole.split_with_sizes(self.in_linear.widths, -1)
-        return torch.cat([scaled(*pair) for pair in zip(sections, scales, strict=True)], -1)
+    def _gate(self, y: Tensor, z: Tensor) -> Tensor:
+        config = self.config
+        if not config.norm:
+            return self.ops.swiglu(z, cast(y, z.dtype))
+        args = y, z, self.params["norm_scale"].view(-1), config.norm_eps
+        size, first = config.norm_group_size, config.norm_before_gate
+        if config.d_ssm % size:  # A group has channels on other ranks.
+            y = gated_rms_norm_over_ranks(
+                self.ranks, *args, group_size=size, norm_before_gate=first
+            )
+            return cast(y, z.dtype)
+        return self.ops.gated_rms_norm(*args, group_size=size, norm_before_gate=first)
 
     def _scan(self, xBC: Tensor, dt: Tensor, call: Call, state: State | None) -> Tensor:
         config, params = self.config, self.params
-        single_step = state is not None and call.seq == 1 and call.mask is None
+        single_step = state is not None and is_step(call)
         tokens = (call.batch,) if single_step else (call.batch, call.seq)
         x, B, C = xBC.split_with_sizes(self.conv_kernel.widths, -1)
         x, dt = x.view(*tokens, config.heads, -1), dt.view(*tokens, -1)
         B, C = B.view(*tokens, config.groups, -1), C.view(*tokens, config.groups, -1)
-        operands = (x, dt, -params["A_log"].exp(), B, C)
+        operands = (x, dt, params["A_log"], B, C)
         options: dict = {
             "D": params["D"],
             "dt_bias": params["dt_bias"],
             "dt_limit": config.dt_limit,
         }
         if state is not None and single_step:
-            y, final = self.ops.mamba2_step(*operands, state["scan"], dt_softplus=True, **options)
+            y = self.ops.mamba2_step(*operands, state["scan"], dt_softplus=True, **options)
         else:
             y, final = self.ops.mamba2_scan(
                 *operands,
@@ -88,6 +92,6 @@ class Mamba2(Mixer[Mamba2Config]):
                 chunk_size=config.chunk_size,
                 **options,
             )
-        if state is not None:
-            state["scan"].copy_(final)
+            if state is not None:
+                state["scan"].copy_(final)
         return y.reshape(call.batch, call.seq, -1)

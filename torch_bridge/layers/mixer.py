@@ -17,6 +17,11 @@ from torch_bridge.layers.weights import JoinedWeights, joined_biases
 SomeMixer = TypeVar("SomeMixer", bound=BranchConfig)
 
 
+def is_step(call: Call) -> bool:
+    """Whether each row has one real token. `reset_rows` has seen to any new document."""
+    return call.seq == 1 and call.mask is None
+
+
 class Mixer(Branch[SomeMixer]):
     """A branch with a causal conv before a scan. Its cache holds "conv" and "scan".
 
@@ -45,13 +50,23 @@ class Mixer(Branch[SomeMixer]):
         }
 
     def convolve(
-        self, x: Float[Tensor, "batch seq channels"], call: Call, state: State | None
+        self,
+        x: Float[Tensor, "batch seq channels"],
+        call: Call,
+        state: State | None,
+        step_dtype: torch.dtype = torch.float32,
     ) -> Float[Tensor, "batch seq channels"]:
-        """`silu(conv(x) + bias)`. The last inputs are kept in the state."""
+        """`silu(conv(x) + bias)`. The last inputs are kept in the state.
+
+        A step's result has `step_dtype`. The scans compute in float32, so that saves them casts.
+        """
+        kernel, bias = self.conv_kernel(), self.conv_bias() if self.conv_bias else None
+        if state is not None and is_step(call):
+            return self.ops.conv_step(x, kernel, bias, state["conv"], step_dtype)
         y, inputs = self.ops.causal_conv(
             x,
-            self.conv_kernel(),
-            self.conv_bias() if self.conv_bias else None,
+            kernel,
+            bias,
             state=state["conv"] if state else None,
             lengths=call.lengths,
             segment_ids=call.segment_ids,

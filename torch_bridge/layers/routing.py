@@ -11,8 +11,7 @@ from torch import Tensor
 
 from jaxmodel.config import RouterConfig
 from torch_bridge.ops import Operators, top_k
-
-Scores = Float[Tensor, "tokens experts"]
+from torch_bridge.ops.routing import Groups, Scores, top_k_in_groups
 
 _PADDING = -1.0  # The priority of a padding token, below every gate.
 
@@ -29,11 +28,13 @@ def route(
         if config.score == "softmax" or config.normalize:
             gates = gates / gates.sum(-1, keepdim=True)
     else:
-        # Logits order the experts as their sigmoids do, and never saturate into ties.
-        values = logits
-        if not unbiased:
-            values = _in_best_groups(selection_scores(logits, config, bias), config)
-        chosen = top_k(values, config.top_k)
+        if unbiased:  # Logits order the experts as their sigmoids do, and never saturate into ties.
+            chosen = top_k(logits, config.top_k)
+        elif config.score == "sigmoid":
+            chosen = ops.sigmoid_top_k(logits, bias, config.top_k, _groups(config))
+        else:
+            scores = selection_scores(logits, config, bias)
+            chosen = top_k_in_groups(scores, config.top_k, _groups(config))
         if config.score == "softmax" or config.normalize:
             # From logarithms, since the scores of all the chosen experts may underflow.
             logs = logits.gather(-1, chosen)
@@ -59,14 +60,10 @@ def selection_scores(logits: Scores, config: RouterConfig, bias: Tensor | None =
     return values if bias is None else values + bias
 
 
-def _in_best_groups(values: Scores, config: RouterConfig) -> Scores:
-    if not (config.groups and config.top_groups):
-        return values
-    groups = values.unflatten(-1, (config.groups, -1))
-    group_scores = groups.topk(config.ranked_per_group).values.sum(-1)
-    best = top_k(group_scores, config.top_groups)
-    excluded = torch.ones_like(group_scores).scatter(-1, best, 0.0).bool()
-    return groups.masked_fill(excluded.unsqueeze(-1), -math.inf).flatten(-2)
+def _groups(config: RouterConfig) -> Groups | None:
+    if not (config.groups and config.top_groups) or config.groups == config.top_groups:
+        return None
+    return Groups(config.groups, config.top_groups, config.ranked_per_group)
 
 
 def _scores(logits: Scores, config: RouterConfig) -> Scores:

@@ -1,4 +1,4 @@
-"""The table of operators: fused on an Ascend NPU where their limits allow, plain elsewhere.
+"""The table of operators: fused where the device has a kernel that suits, plain elsewhere.
 
 The plain operators are differentiable and follow the rules of an NPU on every device: no
 float64, no tensor above rank 5, no sort of integers, and nothing that waits for the host.

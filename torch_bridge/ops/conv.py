@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torch_bridge.ops.elementwise import cast
+from torch_bridge.ops.elementwise import cast, constant
 
 
 def causal_conv(
@@ -34,18 +34,30 @@ def causal_conv(
     inputs, ids = torch.cat([cast(state, x.dtype), x], 1), segment_ids
     if ids is not None:
         ids = torch.cat([ids[:, :1].expand(-1, past), ids], 1)
-    y = _convolve(inputs.float(), weight.float(), ids)
-    if bias is not None:
-        y.add_(bias)
+    start = constant(0.0, x.device) if bias is None else bias.float()
+    y = _convolve(inputs.float() if x.is_cpu else inputs, weight.float(), start, ids)
     return cast(F.silu(y, inplace=True), x.dtype), _last_inputs(inputs, past, lengths, ids)
 
 
-def _convolve(inputs: Tensor, weight: Tensor, ids: Tensor | None) -> Tensor:
+def conv_step(
+    x: Float[Tensor, "batch 1 channels"],
+    weight: Float[Tensor, "taps channels"],
+    bias: Float[Tensor, " channels"] | None,
+    state: Float[Tensor, "batch taps-1 channels"],
+    dtype: torch.dtype,
+) -> Float[Tensor, "batch 1 channels"]:
+    """`causal_conv` for one token, with a result of this type. It updates `state` in place."""
+    window = torch.cat([state, x], 1)
+    state.copy_(window[:, 1:])
+    y = torch.addcmul(constant(0.0, x.device), window, weight).sum(1, keepdim=True)
+    return cast(F.silu(y if bias is None else y.add_(bias), inplace=True), dtype)
+
+
+def _convolve(inputs: Tensor, weight: Tensor, bias: Tensor, ids: Tensor | None) -> Tensor:
+    """The sum is float32, as `bias` is."""
     past = weight.shape[0] - 1
     length = inputs.shape[1] - past
-    if length == 1 and ids is None:
-        return (inputs * weight).sum(1, keepdim=True)
-    y = inputs[:, past:] * weight[past]
+    y = torch.addcmul(bias, inputs[:, past:], weight[past])
     for tap in range(past):
         shifted = inputs[:, tap : tap + length]
         if ids is not None:
@@ -56,9 +68,12 @@ def _convolve(inputs: Tensor, weight: Tensor, ids: Tensor | None) -> Tensor:
 
 def _last_inputs(inputs: Tensor, count: int, lengths: Tensor | None, ids: Tensor | None) -> Tensor:
     """Each row's last real inputs, with zeros for those of an earlier document."""
-    if ids is not None:
-        inputs = inputs * (ids == ids[:, -1:]).unsqueeze(-1)
-    if lengths is None:
-        return inputs[:, inputs.shape[1] - count :].clone()  # A view would keep all of it alive.
-    indices = lengths[:, None] + torch.arange(count, device=inputs.device)
-    return inputs.gather(1, indices.unsqueeze(-1).expand(-1, -1, inputs.shape[2]))
+    same = None if ids is None else (ids == ids[:, -1:]).unsqueeze(-1).to(inputs.dtype)
+
+    def last(x: Tensor) -> Tensor:
+        if lengths is None:
+            return x[:, x.shape[1] - count :].clone()  # A view would keep all of it alive.
+        indices = lengths[:, None] + torch.arange(count, device=x.device)
+        return x.gather(1, indices.unsqueeze(-1).expand(-1, -1, x.shape[2]))
+
+    return last(inputs) if same is None else last(inputs) * last(same)

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Bool, Float, Float32, Int
 from torch import Tensor
 
-from torch_bridge.ops.elementwise import cast
+from torch_bridge.ops.elementwise import cast, constant, multiply, tracks_gradients
 from torch_bridge.ops.scan import LEAST_EXPONENT, chunk_spans, span_ids
 
 _CHUNK, _NORM_EPS = 64, 1e-6
@@ -27,9 +27,7 @@ def delta_scan(
 ) -> tuple[Float[Tensor, "batch seq heads width"], State]:
     """`delta_step` for each token, as chunked matmuls. The options are those of `mamba2_scan`."""
     batch, length, heads, width = v.shape
-    log_decay, chunk = log_decay.clamp(min=LEAST_EXPONENT), chunk_size or _CHUNK
-    if mask is not None:
-        log_decay, beta = log_decay * mask.unsqueeze(-1), beta * mask.unsqueeze(-1)
+    (log_decay, beta), chunk = rates(log_decay, beta, mask), chunk_size or _CHUNK
     state = (
         beta.new_zeros(batch, heads, k.shape[3], width) if initial_state is None else initial_state
     )
@@ -42,6 +40,14 @@ def delta_scan(
         y, state = _scan_chunks(*operands, state=state.float(), ids=ids, chunk=chunk)
         outputs.append(cast(y, v.dtype))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), state
+
+
+def rates(log_decay: Tensor, beta: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """With a floor on the decay, and with padding that neither decays nor writes."""
+    log_decay = log_decay.clamp(min=LEAST_EXPONENT)
+    if mask is None:
+        return log_decay, beta
+    return log_decay * mask.unsqueeze(-1), beta * mask.unsqueeze(-1)
 
 
 def _scan_chunks(
@@ -103,21 +109,27 @@ def delta_step(
     log_decay: Float32[Tensor, "batch heads"],
     beta: Float32[Tensor, "batch heads"],
     state: State,
-) -> tuple[Float[Tensor, "batch heads width"], State]:
+) -> Float[Tensor, "batch heads width"]:
     """`S = exp(log_decay) S`, then `S += beta k (v - Sᵀ k)ᵀ` and `y = Sᵀ q / sqrt(key_dim)`.
 
-    q and k are first given unit length.
+    q and k are first given unit length. It updates `state` in place.
     """
     q, k = (part.unsqueeze(-2) for part in _for_each_head(q, k, v.shape[1]))
-    state = state * log_decay.exp()[..., None, None]
-    state = torch.addcmul(state, k.mT, beta[..., None, None] * (v.unsqueeze(-2) - k @ state))
-    return cast((q @ state).squeeze(-2), v.dtype), state
+    state.mul_(log_decay.exp()[..., None, None])
+    read = k @ (state.clone() if tracks_gradients(k, state) else state)  # Its gradient needs it.
+    state.addcmul_(k.mT, beta[..., None, None] * (v.unsqueeze(-2) - read))
+    return cast((q @ state).squeeze(-2), v.dtype)
+
+
+def unit_length(x: Tensor, dtype: torch.dtype) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    factor = torch.addcmul(constant(_NORM_EPS, x.device), length, length).rsqrt_()
+    return multiply(x, factor, dtype)
 
 
 def _for_each_head(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     """The normalised float32 queries and keys, one for each value head."""
-    both = torch.stack([q, k]).float()
-    both = both * (both.square().sum(-1, keepdim=True) + _NORM_EPS).rsqrt()
+    both = unit_length(torch.stack([q, k]), torch.float32)
     copies = both.unsqueeze(-2).expand(*both.shape[:-1], heads // k.shape[-2], -1)
     q, k = copies.flatten(-3, -2)
     return q * k.shape[-1] ** -0.5, k

@@ -1,6 +1,7 @@
-"""Plain norms, rotary embedding and activations. Each returns the type of its input."""
+"""Plain norms, rotary embedding and activations. Most return the type of their input."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -13,23 +14,65 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype is dtype else x.to(dtype)
 
 
-def rms_norm(
-    x: Float[Tensor, "*batch width"], scale: Float[Tensor, " width"], eps: float
-) -> Float[Tensor, "*batch width"]:
-    """`x / sqrt(mean(x²) + eps) * scale` over the last axis, computed in float32."""
-    x32 = x.float()
-    if x.is_cpu:  # The fewest passes and calls; in decoding, a call costs more than its work.
-        length = torch.linalg.vector_norm(x32, dim=-1, keepdim=True)
-        square = torch.addcmul(_constant(eps), length, length, value=1 / x.shape[-1])
-    else:
-        square = (x32 * x32).mean(-1, keepdim=True) + eps
-    return cast((x32 * square.rsqrt_()).mul_(scale), x.dtype)
+def multiply(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float32 product of the shape of `x`, rounded to `dtype` as it is written.
+
+    That saves a launch and a pass. torch_npu allows it for `mul`, but not for `addcmul`.
+    """
+    if dtype is torch.float32 or x.is_cpu or tracks_gradients(x, factor):
+        return cast(x * factor, dtype)
+    return torch.mul(x, factor, out=x.new_empty(x.shape, dtype=dtype))
+
+
+def tracks_gradients(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 @functools.cache
-def _constant(value: float) -> Tensor:
+def constant(value: float, device: torch.device) -> Float[Tensor, "1"]:
+    """As an operand, it also makes an operator compute in float32, which saves a cast."""
     with torch.inference_mode(False):
-        return torch.tensor(value, dtype=torch.float32, device="cpu")
+        return torch.full((1,), value, dtype=torch.float32, device=device)
+
+
+def rms_norm(
+    x: Float[Tensor, "*batch width"],
+    scale: Float[Tensor, "*groups width"],
+    eps: float,
+    dtype: torch.dtype | None = None,
+) -> Float[Tensor, "*batch width"]:
+    """`x / sqrt(mean(x²) + eps) * scale` over the last axis, computed in float32."""
+    dtype = dtype or x.dtype
+    if x.is_cpu:  # A CPU casts mixed operands anyway, once for each operator.
+        x = cast(x, torch.float32)
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    square = torch.addcmul(constant(eps, x.device), length, length, value=1 / x.shape[-1])
+    y = x * square.rsqrt_()
+    return cast(y.mul_(scale), dtype) if x.is_cpu else multiply(y, scale, dtype)
+
+
+def gated_rms_norm(
+    x: Float[Tensor, "*batch width"],
+    gate: Float[Tensor, "*batch width"] | None,
+    scale: Float[Tensor, " width"] | Float[Tensor, " group_size"],
+    eps: float,
+    group_size: int,
+    norm_before_gate: bool,
+    *,
+    normalize: Callable[[Tensor, Tensor, float, torch.dtype], Tensor] = rms_norm,
+) -> Float[Tensor, "*batch width"]:
+    """An RMSNorm of each group of channels, gated by `silu(gate)`, in the gate's type."""
+    shape, dtype = x.shape, (x if gate is None else gate).dtype
+    if gate is not None:
+        gate = F.silu(cast(gate, torch.float32))
+        if not norm_before_gate:
+            x, gate = gate.mul_(x), None
+    if grouped := group_size != shape[-1]:
+        x = x.unflatten(-1, (-1, group_size))
+        scale = scale if len(scale) == group_size else scale.view(-1, group_size)
+    y = normalize(x, scale, eps, dtype if gate is None else torch.float32)
+    y = y.reshape(shape) if grouped else y
+    return y if gate is None else multiply(y, gate, dtype)
 
 
 def add_rms_norm(

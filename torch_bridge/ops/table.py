@@ -2,16 +2,22 @@
 
 import inspect
 
-from torch_bridge.ops.families.attention import AttentionOperators
+from torch_bridge.ops.families.cache import CacheOperators
+from torch_bridge.ops.families.delta import DeltaOperators
 from torch_bridge.ops.families.experts import ExpertOperators
+from torch_bridge.ops.families.int8 import Int8Operators
+from torch_bridge.ops.families.latent import LatentOperators
 from torch_bridge.ops.families.mixers import MixerOperators
 from torch_bridge.ops.families.routing import RoutingOperators
 from torch_bridge.ops.paths import Dispatcher, Operator
 
 
 class Operators(
-    AttentionOperators,
+    DeltaOperators,
+    LatentOperators,
+    CacheOperators,
     ExpertOperators,
+    Int8Operators,
     MixerOperators,
     RoutingOperators,
 ):

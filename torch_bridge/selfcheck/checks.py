@@ -4,28 +4,21 @@ The second comparison says which side is wrong when the first one fails.
 """
 
 import functools
-import importlib
-import math
 import platform
-import statistics
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jaxmodel.support.progress import track
-from jaxmodel.support.version import __version__
-from torch_bridge.ops import Operators, paths
+from torch_bridge.device import first_line
+from torch_bridge.ops import Operators, backends, comparing, paths
 from torch_bridge.ops.table import FUSABLE
 from torch_bridge.selfcheck.report import Check, Report, Run
 from torch_bridge.selfcheck.samples import samples
 from torch_bridge.selfcheck.samples.base import Sample
-from torch_bridge.switches import KERNELS
-
-TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-5, "float16": 2**-8}
-"""For the largest difference over the largest value. The 16-bit ones are four epsilons."""
 
 
 def selfcheck(device: torch.device, *, dtypes: Iterable[str], repeats: int) -> Report:
@@ -33,90 +26,43 @@ def selfcheck(device: torch.device, *, dtypes: Iterable[str], repeats: int) -> R
     cases = [(sample, dtype) for dtype in dtypes for sample in samples(getattr(torch, dtype))]
     with torch.no_grad():
         checks = [_check(*case, device, repeats) for case in track(cases, "checking")]
-    return Report(_versions(device), sorted(checks, key=lambda check: check.operator))
+    versions = {"Python": platform.python_version(), "device": str(device)}
+    checks.sort(key=lambda check: check.operator)
+    return Report(backends.versions(device) | versions, checks)
 
 
 def _check(sample: Sample, dtype: str, device: torch.device, repeats: int) -> Check:
-    name = sample.operator
-    plain_function = (
-        FUSABLE[name].plain if name in FUSABLE else getattr(Operators(plain="all"), name)
-    )
+    name, given = sample.operator, (sample.args, sample.options or {})
+    operator = FUSABLE.get(name)
+    plain_path = operator.plain if operator else getattr(Operators(plain="all"), name)
+    args, options = tree_map_only(Tensor, lambda tensor: tensor.to(device), given)
 
-    def bind(function: Callable[..., Any], move: Callable[[Tensor], Tensor]) -> functools.partial:
-        def moved(value: Any) -> Any:
-            return move(value) if isinstance(value, Tensor) else value
+    def outcome(path: Callable[..., Any], args: tuple, options: dict[str, Any]) -> list[Tensor]:
+        if operator:
+            return [part.cpu() for part in operator.outcome(path, *args, **options)]
+        return [part.cpu() for part in tree_leaves(path(*args, **options))]
 
-        options = {key: moved(value) for key, value in (sample.options or {}).items()}
-        return functools.partial(function, *map(moved, sample.args), **options)
-
-    def run(call: Callable[[], Any], want: list[Tensor]) -> tuple[Run, list[Tensor]]:
+    def run(path: Callable[..., Any], want: list[Tensor]) -> tuple[Run, list[Tensor]]:
         try:
-            got = _comparable(sample, call())
-            seconds = statistics.median(_seconds(call, device) for _ in range(repeats))
-        except (RuntimeError, IndexError) as error:  # A kernel's error goes in the report.
-            return Run(problem=str(error).strip().partition("\n")[0] or repr(error)), want
-        return _judge(got, want, TOLERANCES[dtype], seconds), got
+            got = outcome(path, args, options)
+            scratch = operator.with_own_state(args) if operator else args
+            seconds = comparing.seconds(
+                functools.partial(path, *scratch, **options), device, repeats
+            )
+        except Exception as error:  # The error of a kernel or its compiler goes in the report.
+            return Run(problem=first_line(error) or repr(error)), want
+        tolerance = comparing.TOLERANCES[getattr(torch, dtype)]
+        difference, problem = comparing.difference(got, want, tolerance)
+        return Run(difference, seconds, problem), got
 
-    exact = _comparable(sample, bind(plain_function, _to_float32)())
-    plain_call = bind(plain_function, lambda tensor: tensor.to(device))
-    plain, plain_result = run(plain_call, exact)
-    if name not in KERNELS:
-        reason: str | None = "Ascend has no kernel for it"
-    else:
-        reason = paths.why_not_fused(FUSABLE[name], paths.find_ascend(device), *plain_call.args)
-    if reason:
+    exact = outcome(plain_path, *tree_map_only(Tensor, _to_float32, given))
+    plain, plain_result = run(plain_path, exact)
+    if operator is None:
+        return Check(name, sample.label, dtype, plain, None, "there is no kernel for it")
+    if reason := paths.why_not_fused(operator, *args, **options):
         return Check(name, sample.label, dtype, plain, None, reason)
-    fused_call = functools.partial(FUSABLE[name].fused, *plain_call.args)
-    return Check(name, sample.label, dtype, plain, run(fused_call, plain_result)[0], None)
+    return Check(name, sample.label, dtype, plain, run(operator.fused, plain_result)[0], None)
 
 
 def _to_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
-
-
-def _comparable(sample: Sample, result: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
-    """A result on the CPU, in a form that does not depend on the order that a kernel chose."""
-    parts = [part.cpu() for part in ([result] if isinstance(result, Tensor) else result)]
-    if sample.operator == "gating":
-        parts = [torch.zeros_like(sample.args[0]).scatter(1, parts[1], parts[0])]
-    if sample.operator == "permute":
-        chosen, row_indices = sample.args[1].flatten(), parts[1].long()
-        parts = [parts[0][row_indices], torch.zeros_like(chosen).scatter(0, row_indices, chosen)]
-    return [part.double() for part in parts]
-
-
-def _judge(got: list[Tensor], want: list[Tensor], tolerance: float, seconds: float) -> Run:
-    if [part.shape for part in got] != [part.shape for part in want]:
-        return Run(None, seconds, "the result has the wrong shape")
-    errors = [
-        float((a - b).abs().max() / b.abs().max().clamp(min=1e-30))
-        for a, b in zip(got, want, strict=True)
-    ]
-    if not all(map(math.isfinite, errors)):
-        return Run(None, seconds, "the result is not finite")
-    error = max(errors)
-    return Run(error, seconds, f"the error exceeds {tolerance:.1e}" if error > tolerance else None)
-
-
-def _seconds(call: Callable[[], Any], device: torch.device) -> float:
-    wait = getattr(torch, device.type).synchronize
-    wait(device)
-    start = time.perf_counter()
-    call()
-    wait(device)
-    return time.perf_counter() - start
-
-
-def _versions(device: torch.device) -> dict[str, str]:
-    versions = {
-        "jaxmodel": __version__,
-        "Python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "device": str(device),
-    }
-    if device.type == "npu":
-        torch_npu = importlib.import_module("torch_npu")
-        versions["chip"] = torch_npu.npu.get_device_name(device)
-        versions["torch_npu"] = torch_npu.__version__
-        versions["CANN"] = torch_npu.npu.utils.get_cann_version() or "unknown"
-    return versions

@@ -85,4 +85,4 @@ def _line(check: Check) -> str:
 
 def _row(operator: str, label: str, dtype: str, figures: list[str], note: str) -> str:
     columns = "{:>12}{:>9}{:>13}{:>9}".format(*figures)
-    return f"{operator:<19}{label:<35}{dtype:<9}{columns}  {note}".rstrip()
+    return f"{operator:<21}{label:<35}{dtype:<9}{columns}  {note}".rstrip()

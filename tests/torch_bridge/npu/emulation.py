@@ -74,7 +74,8 @@ class Emulation(TorchDispatchMode):
                 host_kwargs["out"] = tree_map(torch.clone, host_kwargs["out"])
             else:
                 host_args = (host_args[0].clone(), *host_args[1:])
-            want = func(*host_args, **host_kwargs)
+            kernel = kernels.reference(func._opname) if func.namespace == "npu" else func
+            want = kernel(*host_args, **host_kwargs)
             return self.fill(func, func(*args, **kwargs), want, set())
         got = func(*args, **kwargs)
         if func._opname in GRADIENTS:

@@ -5,6 +5,8 @@ import torch
 
 from jaxmodel.config import (
     AttentionConfig,
+    DeltaConfig,
+    LatentConfig,
     LayerConfig,
     Mamba1Config,
     Mamba2Config,
@@ -16,7 +18,7 @@ from jaxmodel.config import (
     RouterConfig,
 )
 from jaxmodel.config.rope import YarnScaling
-from torch_bridge.ops.paths import Ascend
+from torch_bridge.ops.backends import Ascend
 from torch_bridge.switches import KERNELS
 
 A2 = Ascend(soc=222, version=(2, 13, 0), kernels=frozenset(KERNELS.values()))
@@ -85,6 +87,49 @@ CONFIGS = {
         max_length=64,
     ),
 }
+
+MIXERS = ModelConfig(
+    **SIZES,
+    layers=tuple(
+        LayerConfig(branches=(branch,))
+        for branch in (
+            MAMBA2.replace(d_inner=32, section_scales=(0.5, 2, 1, 1.5, 0.7), dt_limit=(0.01, 0.5)),
+            Mamba1Config(d_state=5, inner_norm_eps=1e-3),
+            DeltaConfig(heads=4, key_heads=2, key_dim=5, head_dim=3),
+        )
+    ),
+)
+"""Calls every Triton kernel."""
+
+
+def _one_layer(branch):
+    return ModelConfig(**SIZES, layers=(LayerConfig(branches=(branch,)),))
+
+
+_LATENT = LatentConfig(kv_rank=512, rope_dim=64, value_dim=8)
+_ROUTER = RouterConfig(top_k=4, score="sigmoid", expert_bias=True, groups=4, top_groups=2)
+SPECIAL = {
+    "delta_scan": (
+        _one_layer(DeltaConfig(heads=2, key_heads=1, key_dim=128, head_dim=128)),
+        "bfloat16",
+    ),
+    "latent_attention": (
+        _one_layer(AttentionConfig(heads=2, head_dim=72, latent=_LATENT)),
+        "float16",
+    ),
+    "sigmoid_top_k": (
+        _one_layer(MoEConfig(experts=20, expert=MLPConfig(width=4), router=_ROUTER)),
+        "float32",
+    ),
+}
+"""A model and a type within the narrow limits of each of these operators' kernels."""
+
+HYBRID_FUSED = {
+    *("rms_norm", "add_rms_norm", "rotary", "swiglu", "gelu"),
+    *("prefill_attention", "decode_attention", "write_cache"),
+    *("gating", "permute", "unpermute", "grouped_matmul"),
+}
+"""What the hybrid fuses in float16, with padding and without Triton."""
 
 TOKENS = np.random.default_rng(0).integers(0, SIZES["vocab_size"], (3, 14))
 SLOTS = np.arange(TOKENS.shape[1])

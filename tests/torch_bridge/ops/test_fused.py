@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_close, random_stored
-from tests.torch_bridge.npu.models import CONFIGS, LAYOUTS, fused_operators, logits
+from tests.torch_bridge.npu.models import CONFIGS, HYBRID_FUSED, LAYOUTS, fused_operators, logits
 from torch_bridge import Model
 from torch_bridge.switches import KERNELS
 
@@ -40,16 +40,17 @@ def test_the_fused_path_gives_the_plain_logits(name, dtype, layout):
     assert compare(name, dtype, layout) >= {"rms_norm"}
 
 
-@pytest.mark.parametrize("off", [None, *KERNELS])
+@pytest.mark.parametrize("off", [None, *sorted(HYBRID_FUSED)])
 def test_every_operator_is_fused_unless_it_is_switched_off(off):
-    assert compare("hybrid", "float16", "padded", off or ()) == set(KERNELS) - {off}
+    assert compare("hybrid", "float16", "padded", off or ()) == HYBRID_FUSED - {off}
 
 
 def test_gradients_take_the_plain_path():
     model = build("hybrid", "float32").requires_grad_()
     model(torch.arange(10).view(2, 5)).logits.square().sum().backward()
     assert all(weight.grad.abs().max() > 0 for weight in model.weights().values())
-    assert {path.reason for path in model.ops.paths()} == {"gradients are needed"}
+    reasons = {path.reason for path in model.ops.paths() if path.operator in HYBRID_FUSED}
+    assert reasons == {"gradients are needed"}
 
 
 def without(*names):

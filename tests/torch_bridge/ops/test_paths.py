@@ -8,7 +8,7 @@ import torch
 from jaxmodel.support.errors import InputError
 from tests.helpers import assert_close
 from tests.torch_bridge.npu.models import A2
-from torch_bridge.ops import Operators
+from torch_bridge.ops import Operators, backends
 from torch_bridge.ops.paths import why_not_fused
 from torch_bridge.ops.table import FUSABLE
 from torch_bridge.switches import PLAIN_VARIABLE
@@ -76,9 +76,9 @@ EDGES = [
 
 
 @pytest.mark.parametrize(("inside", "outside", "reason"), EDGES)
-def test_a_call_is_fused_up_to_each_documented_limit(inside, outside, reason):
-    assert why_not_fused(FUSABLE[inside[0]], A2, *inside[1:]) is None
-    assert reason in why_not_fused(FUSABLE[outside[0]], A2, *outside[1:])
+def test_a_call_is_fused_up_to_each_documented_limit(inside, outside, reason, ascend):
+    assert why_not_fused(FUSABLE[inside[0]], *inside[1:]) is None
+    assert reason in why_not_fused(FUSABLE[outside[0]], *outside[1:])
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,9 @@ def test_a_call_is_fused_up_to_each_documented_limit(inside, outside, reason):
         ({"kernels": frozenset()}, permute(), "has no npu_moe_token_permute"),
     ],
 )
-def test_chip_and_version_decide_too(changes, call, reason):
-    found = why_not_fused(FUSABLE[call[0]], dataclasses.replace(A2, **changes), *call[1:])
+def test_chip_and_version_decide_too(changes, call, reason, monkeypatch):
+    monkeypatch.setattr(backends, "find_ascend", lambda _: dataclasses.replace(A2, **changes))
+    found = why_not_fused(FUSABLE[call[0]], *call[1:])
     assert found is None if reason is None else reason in found
 
 

@@ -27,6 +27,8 @@ def golden(name):
     case = CASES[name]
     inputs = {key.partition(".")[2]: torch.tensor(TENSORS[key]) for key in case["inputs"]}
     inputs = {RENAMED.get(key, key): value for key, value in inputs.items()}
+    if "A" in inputs:
+        inputs["A_log"] = (-inputs.pop("A")).log()
     return inputs, case["params"], [TENSORS[key] for key in case["outputs"]]
 
 
@@ -34,6 +36,16 @@ def gated(function, *args, z=None, **options):
     """Mamba2 gates in its norm, so its operators leave that to the caller."""
     y, state = function(*args, **options)
     return y if z is None else y * F.silu(z), state
+
+
+def stepped(step):
+    """A step that leaves its state alone, and returns the new one."""
+
+    def run(x, dt, A_log, B, C, state, **options):
+        state = state.clone()
+        return step(x, dt, A_log, B, C, state, **options), state
+
+    return run
 
 
 def all_close(got, want, tolerance=1e-4):
@@ -47,13 +59,15 @@ def test_scan_matches_upstream(name, chunk_size):
     inputs, params, want = golden(name)
     low, high = params["dt_limit"]
     options = {"dt_softplus": params["dt_softplus"], "dt_limit": (low, high or math.inf)}
-    all_close(gated(ops.mamba2_scan, **inputs, **options, chunk_size=chunk_size), want)
+    all_close(
+        gated(ops.mamba2_scan, inputs.pop("x"), **inputs, **options, chunk_size=chunk_size), want
+    )
 
 
 @pytest.mark.parametrize("name", cases("step"))
 def test_step_matches_upstream(name):
     inputs, params, want = golden(name)
-    all_close(gated(ops.mamba2_step, **inputs, **params), want)
+    all_close(gated(stepped(ops.mamba2_step), **inputs, **params), want)
 
 
 @pytest.mark.parametrize("path", ["plain", "fused"])
@@ -65,7 +79,9 @@ def test_gated_norm_matches_upstream(name, path, request):
     table = Operators()
     got = table.gated_rms_norm(inputs["input"], inputs.get("z"), inputs["weight"], **params)
     all_close([got], want)
-    assert [found.fused for found in table.paths()] == [path == "fused"]
+    assert [found.operator for found in table.paths() if found.fused] == ["rms_norm"] * (
+        path == "fused"
+    )
 
 
 def random_layout(length):
@@ -122,14 +138,15 @@ def test_scans_skip_padding_and_restart_documents(seed, length, chunk_size, kind
     options = {"D": D, "dt_bias": bias, "dt_softplus": True}
     layout = {"mask": mask, "segment_ids": ids, "chunk_size": chunk_size}
     scan, step = (getattr(ops, f"{kind}_{form}") for form in ("scan", "step"))
+    step = stepped(step)
     if kind == "mamba2":
         scan, step = functools.partial(gated, scan), functools.partial(gated, step)
-    y, final = scan(x, dt, -A_log.exp(), B, C, z=z, initial_state=state, **layout, **options)
+    y, final = scan(x, dt, A_log, B, C, z=z, initial_state=state, **layout, **options)
     got = torch.cat([y[mask].flatten(), final.flatten()])
     assert_same_function(got, token_by_token(advance, state, mask, opens), inputs)
 
-    first = (x[:, 0], dt[:, 0], -A_log.exp(), B[:, 0], C[:, 0], state)
-    y, final = step(*first, z=z[:, 0], **options)
+    first = (x[:, 0], dt[:, 0], A_log, B[:, 0], C[:, 0])
+    y, final = step(*first, state=state, z=z[:, 0], **options)
     got = torch.cat([y.flatten(), final.flatten()])
     assert_same_function(
         got, token_by_token(advance, state, torch.ones_like(mask[:, :1]), opens), inputs
@@ -149,7 +166,9 @@ def test_a_scan_longer_than_one_run_of_chunks():
         current = current + step * x[row, t, ..., None] * B[row, t]
         return (current * C[row, t]).sum(-1), current
 
-    y, final = ops.mamba2_scan(x, dt, A, B, C, initial_state=state, segment_ids=opens.cumsum(1))
+    y, final = ops.mamba2_scan(
+        x, dt, (-A).log(), B, C, initial_state=state, segment_ids=opens.cumsum(1)
+    )
     want = token_by_token(advance, state, torch.ones_like(opens), opens)
     all_close([torch.cat([y.flatten(), final.flatten()])], [want])
 
@@ -157,7 +176,7 @@ def test_a_scan_longer_than_one_run_of_chunks():
 def test_strong_decay_has_finite_gradients():
     x, B, C = leaves((1, 40, 2, 3), (1, 40, 1, 4), (1, 40, 1, 4))
     dt = torch.full((1, 40, 2), 50.0, requires_grad=True)
-    y, _ = ops.mamba2_scan(x, dt, torch.tensor([-16.0, -1.0]), B, C)
+    y, _ = ops.mamba2_scan(x, dt, torch.tensor([16.0, 1.0]).log(), B, C)
     assert all(part.isfinite().all() for part in torch.autograd.grad(y.sum(), (x, dt, B, C)))
 
 

@@ -36,7 +36,9 @@ def test_every_operator_passes_and_is_timed(ascend, capsys):
     assert (status, report["passed"], report["switch_off"]) == (0, True, [])
     assert report["versions"]["torch"] == torch.__version__
     fused = [check for check in report["checks"] if check["fused"]]
-    assert {check["operator"] for check in fused} == set(KERNELS)
+    assert {check["operator"] for check in fused} == {
+        n for n in KERNELS if not FUSABLE[n].in_triton
+    }
     assert all(check[path]["seconds"] > 0 for check in fused for path in ("plain", "fused"))
 
 
@@ -75,15 +77,15 @@ def test_a_faulty_kernel_gets_its_switch(operator, dtype, fault, ascend, only, c
 
 
 def test_a_faulty_plain_operator_gets_no_switch(ascend, only, capsys, monkeypatch):
-    only("swiglu", "mamba1_step")
-    step = Operators.mamba1_step
+    only("swiglu", "layer_norm")
+    norm = Operators.layer_norm
     monkeypatch.setattr(FUSABLE["swiglu"], "plain", lambda gate, up: gate * gate.element_size())
     monkeypatch.setattr(
-        Operators, "mamba1_step", lambda _, x, *rest: step(x[: x.itemsize - 1], *rest)
+        Operators, "layer_norm", lambda _, x, *rest: norm(x[: x.itemsize - 1], *rest)
     )
     status, text = run(capsys, "--dtype", "float16")
     assert status == 1
-    assert text.endswith("no switch avoids: mamba1_step, swiglu\n")
+    assert text.endswith("no switch avoids: layer_norm, swiglu\n")
 
 
 def test_every_operator_has_a_sample_and_a_switch():

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from torch_bridge.ops import elementwise
 from torch_bridge.ops.limits import Version, first_broken
-from torch_bridge.ops.paths import Dispatcher, Operator
+from torch_bridge.ops.operator import Operator
+from torch_bridge.ops.paths import Dispatcher
 
 
 class ElementwiseOperators(Dispatcher):

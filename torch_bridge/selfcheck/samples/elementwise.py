@@ -25,7 +25,6 @@ def samples(noise: Noise) -> Iterator[Sample]:
     ):
         angles = 3 * noise.float32(rows, 77, width // 2)
         yield Sample("rotary", label, (heads[..., :width], angles.cos(), angles.sin(), interleaved))
-    yield Sample("gated_rms_norm", "groups", (x, other, scale, 1e-5), {"group_size": 64})
     yield Sample("swiglu", "rows", (x, other))
     # The two forms differ by under 5e-4, which only shows beside small outputs.
     negative = -noise(2, 77, WIDTH, std=2).abs()

@@ -4,35 +4,34 @@ from collections.abc import Iterator
 
 import torch
 
-from torch_bridge.selfcheck.samples.base import (
-    HEADS,
-    WIDTH,
-    Noise,
-    Sample,
-)
+from torch_bridge.selfcheck.samples.base import HEADS, WIDTH, Noise, Sample
 
 
 def samples(noise: Noise) -> Iterator[Sample]:
-    length, size = 300, 16
-    slot = torch.arange(length)
-    lengths = torch.tensor([[length], [230]])
+    length, label = 300, "padding and documents"
+    slot, lengths = torch.arange(length), torch.tensor([[length], [230]])
     documents = {"segment_ids": slot.minimum(lengths - 1) // 130}
+    x, gate, past = noise(2, length, WIDTH), noise(2, length, WIDTH), noise(2, 3, WIDTH)
+    taps = noise(4, WIDTH), noise(WIDTH)
+    layout = documents | {"lengths": lengths[:, 0], "state": past}
+    yield Sample("causal_conv", label, (x, *taps), layout)
+    yield Sample("conv_step", "1 token", (x[:, :1], *taps, past, torch.float32))
+    yield Sample("gated_rms_norm", "groups", (x, gate, noise(WIDTH), 1e-5, 64, False))
+    yield Sample(
+        "gated_rms_norm", "norm first, large epsilon", (x, gate, noise(WIDTH), 0.5, WIDTH, True)
+    )
+
     layout = documents | {"mask": slot < lengths}
-    label = "padding and documents"
-    conv = (noise(2, length, WIDTH), noise(4, WIDTH), noise(WIDTH))
-    yield Sample("causal_conv", label, conv, documents | {"lengths": lengths[:, 0]})
-    for name, channels, rates, groups in (
-        ("mamba2", (HEADS, 32), (HEADS,), (2,)),
-        ("mamba1", (96,), (96, size), ()),
+    for name, channels, rates, groups, size in (
+        ("mamba2", (HEADS, 64), (HEADS,), (2,), 128),
+        ("mamba1", (96,), (96, 16), (), 16),
     ):
-        x, dt = noise(2, length, *channels), noise(2, length, channels[0], std=0.1).abs()
-        A, state = -noise.float32(*rates).exp(), noise.float32(2, *channels, size)
+        x, dt = noise(2, length, *channels), noise(2, length, channels[0])
+        A_log, state = noise.float32(*rates), noise.float32(2, *channels, size)
         B, C = (noise(2, length, *groups, size) for _ in range(2))
-        yield Sample(f"{name}_scan", label, (x, dt, A, B, C), layout | {"initial_state": state})
-        yield Sample(f"{name}_step", "1 token", (x[:, 0], dt[:, 0], A, B[:, 0], C[:, 0], state))
-    keys, values = (2, length, 2, size), (2, length, HEADS, 32)
-    decay, beta = -noise.float32(*values[:3]).abs() / 8, noise.float32(*values[:3]).sigmoid()
-    rule = noise(*keys), noise(*keys) + 1, noise(*values), decay, beta
-    state = noise.float32(2, HEADS, size, 32)
-    yield Sample("delta_scan", label, rule, layout | {"initial_state": state})
-    yield Sample("delta_step", "1 token", (*(part[:, 0] for part in rule), state))
+        D, dt_bias = noise.float32(channels[0]), noise.float32(channels[0]) - 4
+        options = {"D": D, "dt_bias": dt_bias, "dt_softplus": True}
+        start = {"initial_state": state}
+        yield Sample(f"{name}_scan", label, (x, dt, A_log, B, C), options | layout | start)
+        first = x[:, 0], dt[:, 0], A_log, B[:, 0], C[:, 0]
+        yield Sample(f"{name}_step", "1 token", (*first, state), options)
