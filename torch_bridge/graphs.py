@@ -14,20 +14,26 @@ from torch import Tensor, nn
 
 from jaxmodel.support.errors import notice
 from torch_bridge.device import first_line
+from torch_bridge.ranks import Ranks
 
 Work = Callable[[], Tensor]
 
 
 class GraphSupport(NamedTuple):
-    """A device's graph class, the collectives that it can capture, and its debugging switch."""
+    """A device's graph class, the collectives that it can capture, and its debugging switch.
+
+    Attributes:
+        unproven: A model's steps are replayed only once a few replays have proved right.
+    """
 
     graph_class: str
     collectives: str
     blocking_variable: str
+    unproven: bool = False
 
 
 SUPPORT = {
-    "npu": GraphSupport("NPUGraph", "hccl", "ASCEND_LAUNCH_BLOCKING"),
+    "npu": GraphSupport("NPUGraph", "hccl", "ASCEND_LAUNCH_BLOCKING", unproven=True),
     "cuda": GraphSupport("CUDAGraph", "nccl", "CUDA_LAUNCH_BLOCKING"),
 }
 
@@ -83,30 +89,25 @@ class Graphs:
         except RuntimeError as error:
             self._captured.pop(key, None)
             self.usable = False
-            _say_eager(f"its capture failed ({first_line(error)})")
+            say_eager(f"its capture failed ({first_line(error)})")
         return self.usable
 
 
-def find_graphs(
-    device: torch.device, module: nn.Module, group: "dist.ProcessGroup | None"
-) -> Graphs | None:
-    """Graphs for this module's work, or None on a CPU and, with a notice, if they would not do."""
+def can_replay(device: torch.device, module: nn.Module, ranks: Ranks) -> bool:
+    """Whether graphs can do this module's work. If only the device can, a notice says why."""
     if device.type not in SUPPORT:
-        return None
-    if reason := _why_eager(device, module, group):
-        _say_eager(reason)
-        return None
-    return Graphs(device)
+        return False
+    if reason := _why_eager(device, module, ranks):
+        say_eager(reason)
+    return not reason
 
 
-def _why_eager(
-    device: torch.device, module: nn.Module, group: "dist.ProcessGroup | None"
-) -> str | None:
+def _why_eager(device: torch.device, module: nn.Module, ranks: Ranks) -> str | None:
     support = SUPPORT[device.type]
     if os.environ.get(support.blocking_variable) == "1":
         return f"{support.blocking_variable} is set"
     wanted = f"{device.type}:{support.collectives}"
-    if group is not None and wanted not in dist.get_backend_config(group):
+    if ranks.count > 1 and wanted not in dist.get_backend_config(ranks.group):
         return f"the ranks' collectives are not {support.collectives}'s"
     hooks = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
     if any(hooks) or any(m._forward_hooks or m._forward_pre_hooks for m in module.modules()):
@@ -114,7 +115,8 @@ def _why_eager(
     return None
 
 
-def _say_eager(reason: str) -> None:
+def say_eager(reason: str) -> None:
+    """Tell the user why decoding will be slower than it could be."""
     notice(
         f"the decode step is not replayed as a graph, because {reason}; "
         "--no-graph, or graph=False, skips the attempt"

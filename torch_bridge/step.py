@@ -1,6 +1,7 @@
 """One decode step on a cache, in a form that a device can replay. It knows nothing of sampling."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,11 +12,17 @@ from torch import Tensor, nn
 
 from jaxmodel.config import ModelConfig
 from torch_bridge.cache import Cache
-from torch_bridge.graphs import find_graphs
+from torch_bridge.graphs import SUPPORT, Graphs, can_replay, say_eager
+from torch_bridge.ops import comparing
 from torch_bridge.ranks import Ranks
 
 SHORTEST_SPAN = 256
 """A replayed step attends to this many cache slots at first, and twice as many when they fill."""
+
+_TRIAL_STEPS = 4
+_VERDICTS: weakref.WeakKeyDictionary[nn.Module, dict[torch.device, bool]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Decoder(NamedTuple):
@@ -60,7 +67,14 @@ class Step:
         graph: bool = True,
     ) -> None:
         self._model, self._cache, self._tokens, self._then = model, cache, tokens, then
-        self._graphs = find_graphs(model.device, model.module, model.ranks.group) if graph else None
+        self._wants_graph = graph
+
+    @functools.cached_property
+    def _graphs(self) -> Graphs | None:
+        model = self._model
+        if not self._wants_graph or not can_replay(model.device, model.module, model.ranks):
+            return None
+        return Graphs(model.device) if _is_proven(model) else None
 
     @torch.inference_mode()
     def __call__(self) -> Tensor:
@@ -78,5 +92,37 @@ class Step:
         return result
 
     def _run(self, span: int | None) -> Tensor:
-        hidden = self._model.feed(self._tokens, None, self._cache, span=span)
-        return self._then(self._model.project(hidden))
+        return self._then(_logits(self._model, self._tokens, self._cache, span))
+
+
+def _logits(model: Decoder, tokens: Tensor, cache: Cache, span: int | None) -> Tensor:
+    return model.project(model.feed(tokens, None, cache, span=span))
+
+
+def _is_proven(model: Decoder) -> bool:
+    if not SUPPORT[model.device.type].unproven:
+        return True
+    verdicts = _VERDICTS.setdefault(model.module, {})
+    if model.device not in verdicts:
+        verdicts[model.device] = _passes_trial(model)
+    return verdicts[model.device]
+
+
+def _passes_trial(model: Decoder) -> bool:
+    """Whether a few replayed steps on a tiny cache give the logits of eager ones."""
+
+    def steps(run: Callable[[Callable[[], Tensor]], Tensor]) -> list[Tensor]:
+        tokens = torch.zeros(2, 1, dtype=torch.int64, device=model.device)
+        cache, logits = model.init_cache(len(tokens), _TRIAL_STEPS), []
+        for token in range(_TRIAL_STEPS):
+            tokens.fill_(token % model.config.vocab_size)
+            result = run(functools.partial(_logits, model, tokens, cache, _TRIAL_STEPS))
+            logits.append(result.to("cpu", copy=True).double().nan_to_num(0, 0, 0))
+        return logits
+
+    graphs = Graphs(model.device)
+    want, got = steps(lambda work: work()), steps(functools.partial(graphs.run, "trial"))
+    _, problem = comparing.difference(got, want, comparing.TOLERANCES[model.dtype])
+    if problem:
+        say_eager(f"replays differed from eager steps in a trial ({problem})")
+    return graphs.usable and not problem

@@ -1,18 +1,22 @@
 """A step that is recorded once and then replayed gives the tokens of the eager model."""
 
+import contextlib
 import copy
 import sys
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from jaxmodel.support.errors import InputError, Notice
 from tests.helpers import assert_close
 from tests.model.options import BRANCHES, model_of, model_of_kind
+from tests.torch_bridge import gloo
 from tests.torch_bridge.models import CONFIGS, build
-from tests.torch_bridge.recording import replay_on_the_cpu, tensors_in
+from tests.torch_bridge.recording import RecordedGraph, replay_on_the_cpu, tensors_in
 from torch_bridge import step as step_module
+from torch_bridge.graphs import SUPPORT
 from torch_bridge.layers.call import Call
 from torch_bridge.step import Step
 
@@ -76,6 +80,46 @@ def test_int8_replays(name, graphs):
     assert not graphs
     assert torch.equal(model.generate(PROMPTS, mask=RAGGED, **SAMPLED), want)
     assert graphs
+
+
+def dispatched(backend):
+    """A group whose collectives are operators, as they are after `init_process_group`."""
+    group = dist.ProcessGroup(dist.HashStore(), backend.rank(), backend.size())
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return group
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_two_ranks_replay_their_collectives(quantize, graphs, monkeypatch):
+    def generate(backend=None, **options):
+        group = backend and dispatched(backend)
+        model = build(CONFIGS["hybrid"].replace(vocab_size=40), quantize=quantize, group=group)
+        return model.generate(PROMPTS, mask=RAGGED, **SAMPLED | options)
+
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "cpu:gloo,cuda:gloo")
+    want = generate(graph=False)
+    assert all(torch.equal(tokens, want) for tokens in gloo.on_ranks(2, generate))
+    for graph in graphs:
+        assert {"allreduce_", "broadcast_"} <= {call[0]._opname for call in graph.operators}
+    monkeypatch.setitem(SUPPORT, "cpu", SUPPORT["cpu"]._replace(collectives="nccl"))
+    with pytest.warns(Notice, match="collectives are not nccl's"):
+        gloo.on_ranks(2, lambda group: generate(group, max_new_tokens=3))
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_an_unproven_device_replays_only_after_one_trial(faulty, graphs, monkeypatch):
+    monkeypatch.setitem(SUPPORT, "cpu", SUPPORT["cpu"]._replace(unproven=True))
+    model, expected = attending(), contextlib.nullcontext()
+    want = model.generate(PROMPTS, graph=False)
+    if faulty:
+        monkeypatch.setattr(RecordedGraph, "replay", lambda self: None)
+        expected = pytest.warns(Notice, match="differed from eager steps")
+    with expected:
+        assert torch.equal(model.generate(PROMPTS), want)
+    assert torch.equal(model.generate(PROMPTS), want)
+    assert len(graphs) == (1 if faulty else 3)
 
 
 def test_the_fused_operators_replay(ascend, graphs):

@@ -15,17 +15,17 @@ def attention(
     visible: Bool[Tensor, "batch queries length"] | None,
 ) -> Float[Tensor, "batch queries heads width"]:
     """Attend to the first `length` slots, the last of which belong to the queries."""
-    if q.device.type == "npu":
+    if not q.is_cpu and q.device.type == "npu":
         return matmul_attention(q, k, v, scale, length, visible)
-    batch, queries, heads, width = q.shape
-    k, v = k[:, :length].transpose(1, 2), v[:, :length].transpose(1, 2)
+    shape = batch, queries, heads, width = q.shape
+    k, v = _heads_first(k, length), _heads_first(v, length)
     mask = None if visible is None else visible.unsqueeze(1)
     if queries == 1:
         # Heads that share keys become rows of one matmul, so the cache is read once.
         rows = q.reshape(batch, k.shape[1], -1, width)
         if mask is not None:
             mask = mask.expand(-1, -1, rows.shape[2], -1)
-        return F.scaled_dot_product_attention(rows, k, v, mask, scale=scale).reshape(q.shape)
+        return F.scaled_dot_product_attention(rows, k, v, mask, scale=scale).reshape(shape)
     if mask is None and queries < length:
         mask = _distance(queries, length, q.device) >= 0  # is_causal aligns to the first key
     grouped = heads != k.shape[1]
@@ -54,6 +54,14 @@ def matmul_attention(
     masked = _distance(queries, length, q.device) < 0 if visible is None else ~visible.unsqueeze(1)
     weights = scores.masked_fill(masked, -torch.inf).softmax(-1).view(*rows.shape[:3], length)
     return (weights @ v).view(batch, heads, queries, width).transpose(1, 2).to(q.dtype)
+
+
+def _heads_first(
+    x: Float[Tensor, "batch slots heads width"], length: int
+) -> Float[Tensor, "batch heads length width"]:
+    """`x[:, :length].transpose(1, 2)` in one call, which shows in decoding."""
+    (batch, _, heads, width), (row, slot, head, channel) = x.shape, x.stride()
+    return x.as_strided((batch, heads, length, width), (row, head, slot, channel))
 
 
 def _distance(queries: int, keys: int, device: torch.device) -> Int[Tensor, "queries keys"]:

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+_ZERO = torch.zeros((), device="cpu")
+
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, which is slow enough to show in decoding even where it changes nothing."""
@@ -45,6 +47,10 @@ def rms_norm(
     dtype = dtype or x.dtype
     if x.is_cpu:  # A CPU casts mixed operands anyway, once for each operator.
         x = cast(x, torch.float32)
+        if (width := x.shape[-1]) == x.numel() and torch.is_inference_mode_enabled():
+            # For one token, Python's arithmetic is quicker than three more operators.
+            factor = (torch.linalg.vector_norm(x).item() ** 2 / width + eps) ** -0.5
+            return cast(torch.addcmul(_ZERO, x, scale, value=factor), dtype)
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     square = torch.addcmul(constant(eps, x.device), length, length, value=1 / x.shape[-1])
     y = x * square.rsqrt_()

@@ -3,9 +3,14 @@
 A matmul with few rows is bound by memory. BLAS streams its left operand but first copies its
 right one, and may give a thin product to one core. So there the weight goes on the left, with
 its outputs split into one band for each thread.
+
+Up to three rows are quicker still as a batch of tiny products, each with four outputs that lie a
+quarter of the matrix apart. A thread then reads four long runs of memory, which the CPU's
+prefetcher keeps up with, where BLAS would start a new short run for every output.
 """
 
 import math
+from typing import NamedTuple, Self
 
 import torch
 from jaxtyping import Float
@@ -13,6 +18,10 @@ from torch import Tensor
 
 # Without AVX-512, PyTorch has a quick 16-bit kernel for a single row only.
 _HAS_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Only MKL does a batch of tiny products in one call.
+_HAS_BATCHED_BLAS = torch.backends.mkl.is_available()
+_RUNS, _MAX_ROWS_FOR_RUNS = 4, 3
+_MIN_INPUTS_FOR_RUNS = 512
 _FLOAT32_BLOCK_SIZE = 2**20
 _FEW_ROWS = 32
 # A smaller matrix is read in the time that a second thread takes to start.
@@ -44,13 +53,59 @@ def matmul(
         return torch.cat([matmul(x32, block.float()).to(x.dtype) for block in blocks], -1)
     if rows > _FEW_ROWS or inputs * outputs < _MIN_SIZE_FOR_BANDS:
         return x @ weight
-    remainder = outputs % torch.get_num_threads()
-    if 0 < remainder < outputs and inputs * outputs >= _MIN_SIZE_FOR_REMAINDER:
+    in_runs = _goes_in_runs(x, weight)
+    if remainder := _remainder(weight, _RUNS if in_runs else torch.get_num_threads()):
         return torch.cat([matmul(x, weight[:, :-remainder]), x @ weight[:, -remainder:]], -1)
+    if in_runs:
+        return _InRuns.of(x, weight).multiply(x.contiguous())
     product = torch.bmm(*_banded(x.reshape(rows, inputs), weight))
     if rows > 1:
         product = product.permute(2, 0, 1).contiguous()
     return product.view(*x.shape[:-1], outputs)
+
+
+class _InRuns(NamedTuple):
+    """The views for the product of a weight, read in runs, with contiguous rows of one shape."""
+
+    weight: Tensor
+    shape: torch.Size
+    runs: Tensor
+    repeated_rows: tuple[tuple[int, ...], tuple[int, ...]]
+    result_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Tensor, weight: Tensor) -> Self:
+        runs, (inputs, outputs) = _runs(weight), weight.shape
+        repeated_rows = (len(runs), x.numel() // inputs, inputs), (0, inputs, 1)
+        return cls(weight, x.shape, runs, repeated_rows, (*x.shape[:-1], outputs))
+
+    def multiply(self, x: Tensor) -> Tensor:
+        product = torch.bmm(x.as_strided(*self.repeated_rows), self.runs)
+        return product.permute(1, 2, 0).contiguous().view(*self.result_shape)
+
+
+class RepeatedMatmul:
+    """`matmul` for a caller that passes the same weight again and again.
+
+    In decoding, each weight that is read pushes Python and PyTorch out of the CPU's caches, and
+    choosing the form and making its views then takes a tenth of the time. So this keeps both.
+    """
+
+    def __init__(self) -> None:
+        self._last: _InRuns | None = None
+
+    def __call__(
+        self, x: Float[Tensor, "*rows inputs"], weight: Float[Tensor, "inputs outputs"]
+    ) -> Float[Tensor, "*rows outputs"]:
+        last = self._last
+        if last and last.weight is weight and last.shape == x.shape and x.is_contiguous():
+            return last.multiply(x)
+        keeps = _goes_in_runs(x, weight) and not _remainder(weight, _RUNS)
+        last = self._last = _InRuns.of(x, weight) if keeps else None
+        return last.multiply(x.contiguous()) if last else matmul(x, weight)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), ()
 
 
 def cpu_grouped_matmul(
@@ -59,12 +114,15 @@ def cpu_grouped_matmul(
     counts: list[int],
 ) -> Float[Tensor, "rows outputs"]:
     """Each expert's `counts` rows times that expert's matrix."""
-    used, sizes = zip(*(pair for pair in enumerate(counts) if pair[1]), strict=True)
+    used = [index for index, count in enumerate(counts) if count]
+    sizes = [counts[index] for index in used]
     if x.dtype != torch.float32 or x.requires_grad or weights.requires_grad:
         runs = zip(used, x.split_with_sizes(sizes), strict=True)
         return torch.cat([matmul(run, weights[index]) for index, run in runs])
     (rows, inputs), outputs = x.shape, weights.shape[2]
     if rows <= _FEW_ROWS * len(used) and inputs * outputs >= _MIN_SIZE_FOR_BANDS:
+        if rows == len(used) and _suits_runs(weights):
+            return _one_row_each(x.contiguous(), weights, used)
         bands, columns = _banded(x, weights)
         runs = zip(used, columns.split_with_sizes(sizes, 2), strict=True)
         products = [torch.bmm(bands[index], run).permute(2, 0, 1) for index, run in runs]
@@ -83,3 +141,38 @@ def _banded(
     *each, inputs, outputs = weight.shape
     bands = math.gcd(outputs, torch.get_num_threads())
     return weight.mT.view(*each, bands, -1, inputs), x.T.expand(bands, inputs, -1)
+
+
+def _remainder(weight: Float[Tensor, "inputs outputs"], parts: int) -> int:
+    """How many outputs get a matmul of their own, so that the rest divide into equal parts."""
+    outputs = weight.shape[1]
+    return outputs % parts if outputs > parts and weight.numel() >= _MIN_SIZE_FOR_REMAINDER else 0
+
+
+def _goes_in_runs(x: Tensor, weight: Tensor) -> bool:
+    is_few = 0 < x.numel() <= _MAX_ROWS_FOR_RUNS * len(weight)
+    return is_few and x.is_cpu and x.dtype == torch.float32 and _suits_runs(weight)
+
+
+def _suits_runs(weight: Float[Tensor, "*each inputs outputs"]) -> bool:
+    inputs, outputs = weight.shape[-2:]
+    is_large = inputs >= _MIN_INPUTS_FOR_RUNS and inputs * outputs >= _MIN_SIZE_FOR_BANDS
+    return _HAS_BATCHED_BLAS and is_large and weight.stride(-2) == 1 and not weight.requires_grad
+
+
+def _runs(weight: Tensor) -> Float[Tensor, "*each products inputs runs"]:
+    """Product i has the outputs i, i + products, i + 2 * products and so on."""
+    *each, inputs, outputs = weight.shape
+    return weight.view(*each, inputs, math.gcd(outputs, _RUNS), -1).movedim(-1, -3)
+
+
+def _one_row_each(
+    x: Float[Tensor, "rows inputs"],
+    weights: Float[Tensor, "experts inputs outputs"],
+    used: list[int],
+) -> Float[Tensor, "rows outputs"]:
+    """Row i of a contiguous `x` times the matrix `used[i]`, as in decoding one token."""
+    runs, (rows, inputs) = _runs(weights), x.shape
+    repeated = x.as_strided((rows, runs.shape[1], 1, inputs), (inputs, 0, inputs, 1)).unbind()
+    products = list(map(torch.bmm, repeated, [runs[index] for index in used]))
+    return torch.stack(products).permute(0, 3, 1, 2).contiguous().view(rows, -1)

@@ -13,6 +13,8 @@ from torch_bridge.switches import KERNELS, PLAIN_VARIABLE, parse_plain
 
 __all__ = ["Dispatcher", "Operator", "PathCount", "why_not_fused"]
 
+_NO_NPU = "the device is not an NPU"
+
 
 class PathCount(NamedTuple):
     """How many calls of one operator took one path. `reason` says why, if it was the plain one."""
@@ -32,7 +34,7 @@ def why_not_fused(operator: Operator, /, *args: Any, **options: Any) -> str | No
             return version
         ascend = backends.find_ascend(device)
     elif (ascend := backends.find_ascend(device)) is None:
-        return "the device is not an NPU"
+        return _NO_NPU
     elif (version := ascend.version) < limits.OLDEST:
         return f"torch_npu is older than {'.'.join(map(str, limits.OLDEST))}"
     elif KERNELS[operator.name] not in ascend.kernels:
@@ -55,7 +57,8 @@ class Dispatcher:
     def __init__(self, *, plain: str | Iterable[str] = ()) -> None:
         from_environment = parse_plain(os.environ.get(PLAIN_VARIABLE, ""), PLAIN_VARIABLE)
         self.plain = parse_plain(plain, "plain operators") | from_environment
-        self._calls: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._calls: dict[tuple[str, str], int] = collections.defaultdict(int)
+        self._cpu_paths: dict[str, tuple[str, str]] = {}
 
     def paths(self) -> list[PathCount]:
         """The paths that calls have taken so far."""
@@ -84,6 +87,9 @@ class Dispatcher:
     ) -> Any:
         """`instead` replaces the plain path with one that is made of other fusable operators."""
         plain, reason = instead or operator.plain, "switched off"
+        if (path := self._cpu_paths.get(operator.name)) and args[0].is_cpu:
+            self._calls[path] += 1  # Choosing again at every call would show in decoding.
+            return plain(*args, **options)
         if operator.name not in self.plain:
             reason = why_not_fused(operator, *args, **options) or ""
         if not reason and operator.unproven:
@@ -91,5 +97,7 @@ class Dispatcher:
             trials = proofs.proofs_on(args[0].device)
             reason = trials.objection(operator, plain, args, options) or ""
             self._calls = counts  # The calls of a trial are not the model's.
+        if reason.startswith(_NO_NPU) and args[0].is_cpu:
+            self._cpu_paths[operator.name] = operator.name, reason
         self._calls[operator.name, reason] += 1
         return (plain if reason else operator.fused)(*args, **options)

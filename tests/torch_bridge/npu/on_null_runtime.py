@@ -122,11 +122,11 @@ def test_a_seed_samples_the_cpus_tokens():
 def test_a_longer_generation_waits_no_more_often():
     npu, _ = twins(random_stored(CONFIGS["hybrid"]), "bfloat16")
     counts = []
-    for steps in (3, 9):
+    for steps in (3, 3, 9):
         drain()
         npu.generate(TOKENS, max_new_tokens=steps, temperature=1.0, top_p=0.9, **LAYOUTS["padded"])
         counts.append(len(waits(drain())))
-    assert counts[0] == counts[1]
+    assert counts[1] == counts[2]  # The first also had the graph's trial.
 
 
 def test_blackmamba_generates():

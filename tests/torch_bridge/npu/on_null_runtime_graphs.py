@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxmodel.support.errors import Notice
 from tests.helpers import random_stored
-from tests.torch_bridge.npu.device import emulated, twins, waits  # noqa: F401
+from tests.torch_bridge.npu.device import EmulatedGraph, emulated, twins, waits  # noqa: F401
 from tests.torch_bridge.npu.emulation import drain
 from tests.torch_bridge.npu.models import CONFIGS, LAYOUTS, TOKENS
 from tests.torch_bridge.test_step import MODELS
@@ -18,8 +18,14 @@ EVERY_MODEL = MODELS | {f"fused {name}": config for name, config in CONFIGS.item
 TOKEN_COPY = "aclnnInplaceCopy"
 
 
+def from_last_capture(events):
+    """The first is the model's trial."""
+    return events[len(events) - events[::-1].index("capture begin") :]
+
+
 def captured(events):
-    return events[events.index("capture begin") + 1 : events.index("capture end")]
+    events = from_last_capture(events)
+    return events[: events.index("capture end")]
 
 
 @pytest.mark.parametrize("name", EVERY_MODEL)
@@ -32,6 +38,7 @@ def test_a_step_is_one_replay_and_its_capture_never_waits(name):
     assert torch.equal(got, cpu.generate(TOKENS % 19, **options))
     assert len(captured(events)) > 20
     assert not waits(captured(events))
+    events = from_last_capture(events)
     assert events[events.index("replay") :][:6] == ["replay", TOKEN_COPY] * 3
 
 
@@ -54,6 +61,14 @@ def test_a_16_bit_step_replays_its_eager_logits(options):
     assert drain() == ["replay"]
 
 
+def test_a_runtime_whose_replays_compute_nothing_fails_its_trial(monkeypatch):
+    npu, cpu = twins(random_stored(CONFIGS["hybrid"]))
+    monkeypatch.setattr(EmulatedGraph, "replay", lambda self: None)
+    with pytest.warns(Notice, match="differed from eager steps"):
+        got = npu.generate(TOKENS, max_new_tokens=5)
+    assert torch.equal(got, cpu.generate(TOKENS, max_new_tokens=5))
+
+
 def test_without_graphs_nothing_is_captured():
     npu, _ = twins(random_stored(CONFIGS["hybrid"]))
     npu.generate(TOKENS, max_new_tokens=4, graph=False)
@@ -62,6 +77,7 @@ def test_without_graphs_nothing_is_captured():
 
 def test_a_refused_capture_falls_back_on_the_same_stream(monkeypatch):
     npu, cpu = twins(random_stored(CONFIGS["hybrid"]))
+    npu.generate(TOKENS, max_new_tokens=2)
     stream, project = torch.npu.current_stream(), npu.project
     monkeypatch.setattr(npu, "project", lambda x: project(x) + 0 * x.sum().item())
     with pytest.warns(Notice, match="its capture failed"):
