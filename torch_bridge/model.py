@@ -72,6 +72,9 @@ class Model(Stack):
         self.mtp = nn.ModuleList(MTPBlock(source.child(f"mtp.{index}")) for index in blocks)
         head = "embedding" if config.tied_head else "head"
         self.head_linear = Linear(self, head, bias_of=["head"])
+        for module in self.modules():
+            if isinstance(module, WeightedModule):
+                module.copy_deferred()
         self.eval()
 
     @classmethod

@@ -16,7 +16,7 @@ from torch_bridge.layers.quantization import scaled_together, scales_name
 from torch_bridge.layers.weights import JoinedWeights, WeightedModule, joined_biases
 from torch_bridge.ops import int8
 from torch_bridge.ops.experts import zeroed
-from torch_bridge.ops.matmul import matmul
+from torch_bridge.ops.matmul import RepeatedMatmul
 
 
 @dataclasses.dataclass
@@ -82,7 +82,7 @@ class Linear(nn.Module):
             raise ValueError(f"{names[0]} is a {spec.role}, and Linear takes matrices")
         self.names, self._ops, self._ranks = names, owner.ops, owner.ranks
         self._per_expert, self._is_head = spec.per_expert, spec.role == "embedding"
-        self._weight = JoinedWeights(owner, names)
+        self._weight, self._matmul = JoinedWeights(owner, names), RepeatedMatmul()
         scales = [scales_name(name) for name in names]
         self._scales = JoinedWeights(owner, scales) if scales[0] in owner.params else None
         self._bias = joined_biases(owner, bias_of or names)
@@ -103,7 +103,7 @@ class Linear(nn.Module):
         if rows is not None:
             return self._per_expert_product(x, rows)
         if self._scales is None:
-            y = matmul(x, self._weight())
+            y = self._matmul(x, self._weight())
         else:
             y = self._ops.int8_matmul(x, self._weight(), self._scales())
         if self._reduces:

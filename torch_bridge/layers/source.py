@@ -20,8 +20,6 @@ from torch_bridge.tensors import view_as_tensor
 
 SomeBranch = TypeVar("SomeBranch", bound=BranchConfig)
 
-_HOST = torch.device("cpu")
-
 
 @dataclasses.dataclass(frozen=True)
 class WeightSource:
@@ -65,12 +63,21 @@ class WeightSource:
     def quantizes(self, spec: WeightSpec) -> bool:
         return self.int8 and quantization.takes_int8(spec)
 
+    def defers(self, spec: WeightSpec) -> bool:
+        """Whether a weight waits for its `JoinedWeights`, so that it is copied only once."""
+        return spec.role == "matrix" and self.device.type == "cpu" and not self.quantizes(spec)
+
     def read(self, name: str, spec: WeightSpec) -> dict[str, Tensor]:
-        """This rank's part of a weight, on the device, and its scales if it is quantised."""
+        """This rank's part of a weight, on the device, and its scales if it is quantised.
+
+        What it `defers` is still as it was stored, perhaps in the file.
+        """
         stored = view_as_tensor(self.stored.read_part(self.prefix + name, self.shard.slices(spec)))
         if (shape := tuple(stored.shape)) != spec.shape:
             raise InputError(f"{self.prefix}{name} must have the shape {spec.shape}, not {shape}")
-        weight = _empty_on_host(spec, self._dtype_of(spec))
+        if self.defers(spec):
+            return {name: stored}
+        weight = _empty_on_host(spec, self.dtype_of(spec))
         if not self.quantizes(spec):
             return {name: weight.copy_(stored).to(self.device)}
 
@@ -91,7 +98,7 @@ class WeightSource:
             shards |= {f"{name}.{b.kind}": self.for_branch(b)[0].shard for b in layer.branches}
         return sum(
             shards.get(name.rpartition(".")[0], Shard()).local_spec(spec).size
-            * self._dtype_of(spec).itemsize
+            * self.dtype_of(spec).itemsize
             for name, spec in weight_specs(self.config).items()
         )
 
@@ -105,14 +112,14 @@ class WeightSource:
             parts.append(f"the vocabulary of {self.config.vocab_size}")
         return parts
 
-    def _dtype_of(self, spec: WeightSpec) -> torch.dtype:
+    def dtype_of(self, spec: WeightSpec) -> torch.dtype:
         return torch.int8 if self.quantizes(spec) else torch.float32 if spec.float32 else self.dtype
 
 
 def _empty_on_host(spec: WeightSpec, dtype: torch.dtype) -> Tensor:
-    """A matrix is column-major, as most formats store it and as a CPU wants it."""
+    """A matrix is column-major, as most formats store it."""
     if spec.role != "matrix":
-        return pages.empty(spec.shape, dtype, _HOST)
+        return pages.empty(spec.shape, dtype)
     order = sorted(range(len(spec.axes)), key=lambda dim: spec.axes[dim] in spec.inputs)
-    memory = pages.empty([spec.shape[dim] for dim in order], dtype, _HOST)
+    memory = pages.empty([spec.shape[dim] for dim in order], dtype)
     return memory.movedim(list(range(len(order))), order)

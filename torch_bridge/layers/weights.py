@@ -25,6 +25,7 @@ class WeightedModule(nn.Module):
         shard: This rank's part of their axes.
         ops: The model's operators.
         dtype: The type that the model computes in.
+        deferred: The type of each matrix that is yet to be copied from where it was stored.
         joined: Every `JoinedWeights` made of its parameters.
     """
 
@@ -39,6 +40,9 @@ class WeightedModule(nn.Module):
             if source.quantizes(spec)
         }
         self.joined: list[JoinedWeights] = []
+        self.deferred = {
+            k: source.dtype_of(spec) for k, spec in specs.items() if source.defers(spec)
+        }
         self.params = {
             key: nn.Parameter(tensor, requires_grad=False)
             for name, spec in specs.items()
@@ -46,6 +50,11 @@ class WeightedModule(nn.Module):
         }
         for name, parameter in self.params.items():
             self.register_parameter(name, parameter)
+
+    def copy_deferred(self) -> None:
+        """Copy the matrices that no `Linear` has taken."""
+        for name in list(self.deferred):
+            JoinedWeights(self, [name])
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if self.params.get(name, param) is not param:
@@ -108,13 +117,13 @@ class JoinedWeights:
         self._shape = _flat_shape(specs[0], self._parts[0])
         self._role = specs[0].role
         self.widths = [part.shape[-1] for part in self._flat_parts()]
-        self.join()
+        self.join(*{owner.deferred.pop(name) for name in names if name in owner.deferred})
         owner.joined.append(self)
 
-    def join(self) -> None:
-        """Make the parameters views of one tensor."""
+    def join(self, dtype: torch.dtype | None = None) -> None:
+        """Make the parameters views of one tensor: with `dtype`, a new one of that type."""
         with torch.inference_mode(False), torch.no_grad():
-            whole = self._concatenated().detach()
+            whole = self._concatenated().detach() if dtype is None else self._copied(dtype)
             if not whole.is_floating_point():
                 whole = to_int8_layout(whole)
             elif self._role == "matrix":
@@ -145,14 +154,20 @@ class JoinedWeights:
         return [part.reshape(self._shape) for part in self._parts]
 
     def _concatenated(self) -> Tensor:
-        first, *others = parts = self._flat_parts()
-        if not others:
-            return first
-        if self._role != "matrix" or not first.is_cpu or torch.is_grad_enabled():
-            return torch.cat(parts, -1)
-        *each, inputs, _ = first.shape
-        columns = pages.empty((*each, sum(self.widths), inputs), first.dtype, first.device)
-        return torch.cat([part.mT for part in parts], -2, out=columns).mT
+        parts = self._flat_parts()
+        if len(parts) == 1:
+            return parts[0]
+        if self._role == "matrix":  # Column-major parts then stay so.
+            return torch.cat([part.mT for part in parts], -2).mT
+        return torch.cat(parts, -1)
+
+    def _copied(self, dtype: torch.dtype) -> Tensor:
+        parts = self._flat_parts()
+        *each, inputs, _ = parts[0].shape
+        whole = pages.empty((*each, sum(self.widths), inputs), dtype).mT
+        for columns, part in zip(whole.split(self.widths, -1), parts, strict=True):
+            columns.copy_(part)
+        return whole
 
 
 def _flat_shape(spec: WeightSpec, weight: Tensor) -> tuple[int, ...]:

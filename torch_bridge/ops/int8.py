@@ -30,9 +30,7 @@ def packed(
     values: Integer[Tensor, "*each inputs outputs"],
 ) -> Integer[Tensor, "*each inputs outputs+8"]:
     """A matrix in the CPU's form."""
-    table = pages.empty(
-        (*values.shape[:-1], values.shape[-1] + _ROW_END), torch.uint8, values.device
-    )
+    table = pages.empty((*values.shape[:-1], values.shape[-1] + _ROW_END), torch.uint8)
     unpadded(table).copy_(signed(values).view(torch.uint8)).bitwise_xor_(_OFFSET)
     table[..., -_ROW_END:] = torch.tensor([1, -_OFFSET], dtype=torch.float32).view(torch.uint8)
     return table

@@ -10,13 +10,11 @@ from torch import Tensor
 _CACHE_LINE = 64
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, but on the host from NumPy, which asks Linux for huge pages.
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`torch.empty` on the host, but from NumPy, which asks Linux for huge pages.
 
     Those fill four times as fast: with small pages, most of a load is page faults.
     """
-    if device.type != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
     size = math.prod(shape) * dtype.itemsize
     block = np.empty(size + _CACHE_LINE, np.uint8)
     start = -block.ctypes.data % _CACHE_LINE

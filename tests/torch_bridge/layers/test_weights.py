@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import torch_bridge
+from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats import StoredModel
 from jaxmodel.support.errors import InputError
 from tests.helpers import assert_close, random_stored
 from tests.torch_bridge.models import CONFIGS, build, random_tokens
+from torch_bridge.layers import mlp
 
 every_model = pytest.mark.parametrize("name", CONFIGS)
 
@@ -88,3 +90,18 @@ def test_an_assignment_changes_what_the_model_computes(assign):
     assign(model, model_of(second))
     assert model.generate(tokens).tolist() == want.generate(tokens).tolist()
     assert_close(model.requires_grad_()(tokens).logits.detach(), want(tokens).logits, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_weight_stays_a_view_of_what_was_stored(dtype, monkeypatch):
+    """Not even a matrix that no `Linear` takes."""
+    monkeypatch.setattr(mlp, "mlp_linears", lambda *_: (None, None))
+    stored = random_stored(CONFIGS["hybrid"])
+    arrays = {name: stored.read(name) for name in weight_specs(stored.config)}
+    model = torch_bridge.Model.from_stored(
+        StoredModel(stored.config, arrays.__getitem__), device="cpu", dtype=dtype
+    )
+    for name, weight in model.weights().items():
+        arrays[name][...] = 0
+        assert weight.equal(torch.from_numpy(stored.read(name)).to(weight.dtype)), name
+    assert model.layers[3].mlp.up.dtype == model.dtype
