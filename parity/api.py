@@ -27,7 +27,6 @@ from parity.selection import (
     Options,
     choose_model,
     chosen_dtype,
-    finds_its_own_taps,
     is_port,
     prepare_port,
 )
@@ -245,9 +244,8 @@ def compare(
         if grads:
             raise InputError("gradients are compared with the bridge only; leave out grads")
         choose = prepare_port(other, ours.config, options)
-        brief = not finds_its_own_taps(other, options)
         recording = _record(
-            model, ours, chosen, our_dtype, mesh, grads=False, pinned=pinned, for_port=brief
+            model, ours, chosen, our_dtype, mesh, grads=False, pinned=pinned, for_port=True
         )
         candidate, their_dtype = choose(recording)
         return judge(recording, candidate, None, dtype=their_dtype, tolerance=tolerance)

@@ -26,10 +26,10 @@ class Arguments:
         self._required = {one.name for one in declared if one.default is one.empty}
 
     def refusal(self, layout: Layout) -> str | None:
-        """Why the function cannot be given this layout."""
+        """Why the function cannot be given this layout, as a sentence without its subject."""
         for array, names in ((layout.mask, _MASKS), (layout.segment_ids, _DOCUMENTS)):
             if array is not None and self.names.isdisjoint(names):
-                return f"it has no argument named {', '.join(names[:-1])} or {names[-1]}"
+                return f"has no argument named {', '.join(names[:-1])} or {names[-1]}"
         return None
 
     def of(self, layout: Layout, shape: tuple[int, ...]) -> dict[str, np.ndarray]:

@@ -47,7 +47,8 @@ class Check:
 def run_pairs(recording: Recording, candidate: Candidate, layout: Layout) -> dict[str, Pair]:
     """Run the candidate on one layout: the pairs, by the names of their checks."""
     tokens, config, full = recording.tokens, recording.config, recording.full_pass(layout)
-    decodes = "decoding" in recording.runs and candidate.decodes_like_a_full_pass(tokens.shape[1])
+    has_reference = "decoding" in recording.runs or not has_capacity(config)
+    decodes = has_reference and candidate.decodes_like_a_full_pass(tokens.shape[1])
 
     def pair(want: Trace, *, alone: bool, cached: bool = False) -> Pair:
         inputs = want if alone else None

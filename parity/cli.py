@@ -52,7 +52,7 @@ def _parser() -> Parser:
         "--tolerance",
         type=float,
         metavar="X",
-        help="the relative error allowed in one layer (default: 1e-4 in float32, more in fewer bits)",
+        help="the relative error allowed in one layer (default: 1e-4 in float32, else more)",
     )
     add("--device", help="for PyTorch: auto (the default), npu, cuda, cpu, npu:N or cuda:N")
     add("--mesh", metavar="SIZES", help="spread the JAX model over devices: tp=2,ep=2")

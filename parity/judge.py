@@ -48,7 +48,8 @@ def _settings(recording: Recording, stored: StoredModel) -> list[SettingDifferen
 
 def _run(recording: Recording, candidate: Candidate) -> tuple[dict[str, Pair], dict[str, str]]:
     """The pairs of every layout that the candidate takes, and why it takes no others."""
-    pairs, not_given = {}, {}
+    pairs: dict[str, Pair] = {}
+    not_given: dict[str, str] = {}
     for layout in (PLAIN, *recording.layouts):
         if (reason := candidate.refusal(layout, recording.tokens.shape)) is None:
             pairs |= run_pairs(recording, candidate, layout)

@@ -83,7 +83,7 @@ def is_port(model: object) -> bool:
     return not ours and (isinstance(model, Mapping) or callable(model))
 
 
-def finds_its_own_taps(port: Any, options: Options) -> bool:
+def _finds_its_own_taps(port: Any, options: Options) -> bool:
     """Whether this is a whole transformers model, to be tapped as `--against transformers` does."""
     whole = is_transformers_model(port) and port.get_output_embeddings() is not None
     return whole and not options.given(*_OF_PORTS)
@@ -145,7 +145,7 @@ def prepare_port(port: Any, config: ModelConfig, options: Options) -> Callable[[
     from parity.sides.module import Module, find_places
     from parity.sides.pytorch import dtypes_of
 
-    if finds_its_own_taps(port, options):
+    if _finds_its_own_taps(port, options):
         live = Transformers(port, config, own_config=config, origin=", live")
         return lambda _: choice(live, dtypes_of(port))
     places = find_places(port, options.taps, config, options.layer)

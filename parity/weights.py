@@ -10,7 +10,6 @@ import numpy as np
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.compare import Difference, differences
 from jaxmodel.config.fields import Rewrite
-from jaxmodel.config.specs import WeightSpec
 from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.adapting import adapted
 from jaxmodel.formats.stored import StoredModel
@@ -78,23 +77,26 @@ def weight_differences(
         if not int8 or name not in int8.names or int8.has_original:
             weight = _compare(name, recording, candidate, rewritten=rewritten)
         if int8 and name in int8.names and not (weight and weight.fails):
-            limit = _int8_tolerance(int8.values.read(name), theirs[name])
-            weight = _compare(name, recording, int8.values, rewritten=rewritten, int8_limit=limit)
+            weight = _compare(name, recording, int8.values, rewritten=rewritten, int8=True)
         if weight:
             found.append(weight)
     return found
 
 
-def _int8_tolerance(weight: np.ndarray, spec: WeightSpec) -> float:
-    """The relative distance if every value were off by as much as rounding allows.
+def _against_int8(name: str, distance: float, quantized: StoredModel) -> WeightDifference:
+    """It passes if no further off than rounding allows. Honest rounding gives about half of that.
 
-    Each output has 127 steps to its largest magnitude. Honest rounding gives 0.55 of this.
+    Each output has 127 steps to its largest magnitude.
     """
+    spec, weight = weight_specs(quantized.config)[name], quantized.read(name)
     shared = spec.axes[1:] if spec.role == "embedding" else spec.inputs
     steps = np.abs(weight).max(tuple(map(spec.axes.index, shared))).astype(np.float64) / 127
-    distance = _INT8_STEPS * math.sqrt(np.square(steps).mean() * weight.size)
-    limit = float(ratio(distance, float(np.linalg.norm(weight))))
-    return max(limit, TOLERANCE) if math.isfinite(limit) else TOLERANCE
+    size = float(np.linalg.norm(weight))
+    limit = float(ratio(_INT8_STEPS * math.sqrt(np.square(steps).mean() * weight.size), size))
+    error, limit = float(ratio(distance, size)), limit if 0 < limit < math.inf else TOLERANCE
+    if error > limit:
+        return WeightDifference(name, error, limit, "further off than int8's rounding")
+    return WeightDifference(name, error, limit, "PyTorch's is rounded to int8", "int8")
 
 
 def _compare(
@@ -103,7 +105,7 @@ def _compare(
     candidate: StoredModel,
     *,
     rewritten: bool,
-    int8_limit: float | None = None,
+    int8: bool = False,
 ) -> WeightDifference | None:
     def recorded(dtype: str | None) -> np.ndarray:
         sketches = recording.rounded_weights[dtype] if dtype else recording.weights
@@ -118,13 +120,11 @@ def _compare(
         return sketch(model.read(name), WEIGHT_WIDTH)
 
     ours, theirs = recorded(None), own(None)
+    if int8:
+        return _against_int8(name, float(np.linalg.norm(theirs - ours)), candidate)
     error = _distance(theirs, ours)
     if error <= TOLERANCE:
         return WeightDifference(name, error, TOLERANCE) if error > _SUMMATION_NOISE else None
-    if int8_limit is not None:
-        if error > int8_limit:
-            return WeightDifference(name, error, int8_limit, "further off than int8's rounding")
-        return WeightDifference(name, error, int8_limit, "PyTorch's is rounded to int8", "int8")
     for dtype in ROUNDINGS:
         side, tolerance, coarser = "PyTorch", TOLERANCE, own(dtype)
         if _distance(coarser, ours) <= TOLERANCE:

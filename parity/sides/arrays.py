@@ -1,6 +1,7 @@
 """Arrays by tap name as the candidate, from any framework: given, or from a function."""
 
-import inspect
+import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -70,7 +71,7 @@ class Arrays(Candidate):
         recording, arguments, results = self._recording, Arguments(function), {}
         for run, layout in layouts.items():
             if reason := arguments.refusal(layout):
-                self._refusals[run] = reason.replace("it", "the function", 1)
+                self._refusals[run] = f"the function {reason}"
                 continue
             x = recording.input_of(self.start, run) if self.start else recording.tokens.copy()
             result = function(x, **arguments.of(layout, x.shape))
@@ -82,9 +83,8 @@ class Arrays(Candidate):
 
     def _read(self, name: str, value: Any, layout: Layout) -> np.ndarray:
         want = self._recording.full_pass(layout)[name]
-        dtype = str(getattr(value, "dtype", ""))
-        self.dtypes.add(dtype.removeprefix("torch."))
-        if inspect.isroutine(getattr(value, "detach", None)):  # NumPy cannot read every tensor.
+        self.dtypes.update(re.findall(r"b?float\d+", str(getattr(value, "dtype", "")).lower()))
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             value = value.detach().cpu().float().numpy()
         try:
             array = np.array(value, np.float32).astype(want.dtype, copy=False)
@@ -100,9 +100,7 @@ class Arrays(Candidate):
         return best_reading(readings, want, real)[1].read(array)
 
     def describe(self) -> str:
-        return (
-            f"arrays of {' and '.join(sorted(x for x in self.dtypes if 'float' in x)) or 'numbers'}"
-        )
+        return f"arrays of {' and '.join(sorted(self.dtypes)) or 'numbers'}"
 
     def refusal(self, layout: Layout, shape: tuple[int, ...]) -> str | None:
         if layout.name in self._traces:

@@ -79,6 +79,18 @@ def layout_refusal(config: ModelConfig, layout: Layout, shape: tuple[int, ...]) 
     return None
 
 
+def accepted_arguments(model: nn.Module) -> tuple[str, ...]:
+    """The names that its call takes, with those that a subclass passes on in `**kwargs`."""
+    names: list[str] = []
+    for owner in type(model).__mro__:
+        if "forward" in vars(owner):
+            parameters = inspect.signature(vars(owner)["forward"]).parameters
+            names += parameters
+            if all(one.kind is not one.VAR_KEYWORD for one in parameters.values()):
+                break
+    return tuple(names)
+
+
 def padding_notes(config: ModelConfig, failed: set[str]) -> list[str]:
     if "padded" in failed and any(mixer.in_bias for mixer in config.branches(MixerConfig)):
         return [
@@ -112,7 +124,13 @@ class Transformers(Candidate):
         self._taps: dict[str, Tensor] = {}
         self._inputs: dict[str, Tensor] = {}
         self._real = torch.ones(0, dtype=torch.bool)
-        base = model.base_model
+        base, size = model.base_model, tuple(model.get_input_embeddings().weight.shape)
+        if size != (config.vocab_size, config.hidden_size):
+            raise InputError(
+                f"the two models differ in vocab_size or hidden_size "
+                f"({(config.vocab_size, config.hidden_size)} and {size}); "
+                "compare two copies of one model"
+            )
         self._starts = [
             (layer, start)
             for layer in getattr(base, "layers", ())
@@ -236,7 +254,7 @@ class Transformers(Candidate):
         """Documents begin where positions restart. Without them, Bamba restarts in every call."""
         arrays = {"position_ids": layout.positions(shape)[:, span]}
         if layout.mask is not None:  # It also covers the cached keys, if there are any.
-            first = 0 if self._config.branches(AttentionConfig) else span.start
+            first = 0 if any(self._config.branches(AttentionConfig)) else span.start
             arrays["attention_mask"] = layout.mask[:, first : span.stop]
         return {name: array.astype(np.int64) for name, array in arrays.items()}
 
@@ -248,8 +266,10 @@ class Transformers(Candidate):
         inputs: Trace | None = None,
         cached: bool = False,
     ) -> Trace:
-        accepted = inspect.signature(self._model.forward).parameters
-        keyword = next(name for name in _CACHE_ARGUMENTS if name in accepted)
+        accepted = accepted_arguments(self._model)
+        keyword = next((name for name in _CACHE_ARGUMENTS if name in accepted), None)
+        if keyword is None:
+            raise InputError(f"{type(self._model).__name__} takes no cache; compare it with taps=")
         names = [*map(residual_before, range(len(self._config.stack) + 1)), "final_norm"]
         cache, traces = None, []
         with borrowed(self._model):  # Which also removes the hooks.

@@ -62,7 +62,9 @@ class Module(Candidate):
         self._module, self._places, self._recording = module, places, recording
         self._call, self._seq_first, self._modules = call, seq_first, _modules(module)
         self._transformers = not call and not start and is_transformers_model(module)
-        also = ("mask", "segment_ids") if isinstance(module, Layer) else ()
+        also: tuple[str, ...] = ("mask", "segment_ids") if isinstance(module, Layer) else ()
+        if self._transformers:
+            also = hugging_face.accepted_arguments(module)
         self._arguments = Arguments(call, skip=2) if call else Arguments(module.forward, also=also)
         self._scaled: dict[str, None] = {}
 
@@ -75,8 +77,9 @@ class Module(Candidate):
     def refusal(self, layout: Layout, shape: tuple[int, ...]) -> str | None:
         if self._transformers:
             return hugging_face.layout_refusal(self._recording.config, layout, shape)
-        reason = self._arguments.refusal(layout)
-        return reason and (reason if self._call else f"{reason}; call= can pass it in another way")
+        if (reason := self._arguments.refusal(layout)) and self._call:
+            return f"your call= {reason}"
+        return reason and f"its forward {reason}; call= can pass it under another name"
 
     def with_noise(self, size: float, seed: int) -> contextlib.AbstractContextManager[None]:
         """On the mapped submodules, and on the blocks in its lists, which may not be mapped."""
@@ -181,6 +184,7 @@ class Module(Candidate):
             error.add_note(
                 f"parity gave {self.name} {what} of the shape {tuple(x.shape)}"
                 + "".join(f", {name}=" for name in options)
-                + ". For another call, give call=; for a single layer, layer=."
+                + ". For other arguments, give call="
+                + ("." if self.start else "; for a single layer, layer=.")
             )
             raise

@@ -54,7 +54,7 @@ class Probe:
         """The input is replaced in place, since the caller may also hold it as the residual."""
         names = list(inspect.signature(module.forward).parameters)
         given = kwargs | dict(zip(names, args, strict=False))
-        found = {i: given.get(name) for i, name in enumerate(names)} | parts(args) | given
+        found = parts([given.get(name) for name in names]) | parts(args) | given
         if replacement := self.read(found):
             found[replacement[0]].copy_(replacement[1])
 

@@ -7,9 +7,13 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
+import torch_bridge
 from jaxmodel import formats
 from jaxmodel.formats.stored import Assets
 from parity import Recording
+from parity.layouts import own_layouts
+from parity.sides.bridge import Bridge
+from parity.sketches import weight_sketches
 
 STORED = Path(__file__).parents[1] / "fixtures" / "stored"
 MODEL, RECORDING = STORED / "model-v1", STORED / "recording-v1.safetensors"
@@ -25,6 +29,30 @@ def model():
 def recording(*, grads=False):
     whole = Recording.load(RECORDING)
     return whole if grads else dataclasses.replace(whole, gradients={})
+
+
+@functools.cache
+def with_layouts():
+    """The recording of version 3: parity's own input, so plain, padded and packed."""
+    return dataclasses.replace(Recording.load(STORED / "recording-v3.safetensors"), gradients={})
+
+
+def twin(stored=None, **options):
+    return torch_bridge.Model.from_stored(stored or model(), device="cpu", **options)
+
+
+def failures(report, *checks):
+    """The tap points that fail in any of these checks."""
+    return [point.name for point in report.points if any(map(point.fails, checks))]
+
+
+def recorded_by_the_bridge(stored, tokens):
+    """The bridge stands in for JAX, so that nothing compiles."""
+    bridge, layouts = Bridge(twin(stored)), tuple(own_layouts(*tokens.shape))
+    runs = dict.fromkeys(("full", "decoding"), bridge.run(tokens))
+    runs |= {layout.name: bridge.run(tokens, layout=layout) for layout in layouts}
+    sketches = weight_sketches(stored)
+    return Recording(stored.config, "float32", "", tokens, runs, sketches, {}, layouts=layouts)
 
 
 def with_words(stored, words="abcdefghijklmnopqrstuvw"):

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import parity
-import torch_bridge
 from jaxmodel.config import NormConfig
 from jaxmodel.config.rope import RopeConfig
-from tests.parity.models import model, nudged, recording, with_branch, with_weights
+from tests.parity.models import model, nudged, recording, twin, with_branch, with_weights
 
 
 def weights(prefix, **changes):
@@ -58,10 +57,6 @@ FAULTS = {
     "final epsilon": (config(final_norm=NormConfig(eps=1e-2)), "final_norm"),
     "logit scale": (config(logit_scale=0.5), "logits"),
 }
-
-
-def twin(**options):
-    return torch_bridge.Model.from_stored(model(), device="cpu", **options)
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 
 import parity
 from jaxmodel.config import LongRopeScaling, ModelConfig
@@ -57,6 +58,20 @@ def test_version_2_holds_the_tokenizer_and_the_rounded_weights():
     assert parity.replay(path, with_words(sound, "ba")).first_fault.name == "tokenizer.vocabulary.0"
 
 
+def test_version_3_holds_padding_documents_and_the_branches_inputs():
+    made = Recording.load(STORED / "recording-v3.safetensors")
+    report = parity.replay(made, with_words(model()))
+    assert (report.passed, report.inputs) == (True, ["plain", "padded", "packed"])
+    assert made.input_of("layers.3.mlp", "padded").shape == (2, 21, 8)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_saving_again_keeps_every_array(tmp_path, version):
+    path = STORED / f"recording-v{version}.safetensors"
+    Recording.load(path).save(tmp_path / "r")
+    np.testing.assert_equal(load_file(tmp_path / "r"), load_file(path))
+
+
 def test_version_1_keeps_the_rotary_tables_that_it_ran_with():
     """Then `max_length` chose the long factors, and today these few tokens would not."""
     factors = {"short_factors": (1.0, 1.5), "long_factors": (2.0, 7.0)}
@@ -79,7 +94,7 @@ def key_paths(value, path=""):
     return {path}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_report_keeps_the_keys_and_the_verdict_of_each_version(version):
     stored = json.loads((STORED / f"report-v{version}.json").read_text())
     faulty = with_weights(with_branch(model(), 4, norm_eps=1e-3), {"layers.3.mlp.up": nudged})
