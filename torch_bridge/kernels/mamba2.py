@@ -58,7 +58,7 @@ def mamba2_scan(
         *(dense(initial_state), None if mask is None else mask.contiguous().view(torch.int8)),
         *(dense(segment_ids, torch.int32), y, final, length),
         matmuls=True,
-        CHUNK=tuning.chunk,
+        CHUNK=min(tuning.chunk, tuning.state_entries // constants["SIZE_TILE"]),  # For B and C.
         PRECISION=tuning.float32_precision if x.dtype == torch.float32 else tuning.half_precision,
         **tuning.options,
         **constants,

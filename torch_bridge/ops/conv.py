@@ -1,6 +1,7 @@
-"""The mixers' causal depthwise convolution, as shifted multiply-adds.
+"""The mixers' causal depthwise convolution.
 
-An NPU's `conv1d` rounds float32 inputs to HF32 by default, and knows nothing of documents.
+An NPU's `conv1d` rounds float32 inputs to HF32 by default, and knows nothing of documents. So it
+serves only 16-bit rows of one document, and all others take shifted multiply-adds.
 """
 
 import torch
@@ -34,8 +35,10 @@ def causal_conv(
     inputs, ids = torch.cat([cast(state, x.dtype), x], 1), segment_ids
     if ids is not None:
         ids = torch.cat([ids[:, :1].expand(-1, past), ids], 1)
-    start = constant(0.0, x.device) if bias is None else bias.float()
-    y = _convolve(inputs.float() if x.is_cpu else inputs, weight.float(), start, ids)
+    if x.is_cpu or ids is not None or x.dtype == torch.float32:
+        y = _convolve(inputs.float(), weight.float(), bias, ids)
+    else:
+        y = F.conv1d(inputs.mT, weight.T.unsqueeze(1), bias, groups=channels).mT.contiguous()
     return cast(F.silu(y, inplace=True), x.dtype), _last_inputs(inputs, past, lengths, ids)
 
 
@@ -53,11 +56,11 @@ def conv_step(
     return cast(F.silu(y if bias is None else y.add_(bias), inplace=True), dtype)
 
 
-def _convolve(inputs: Tensor, weight: Tensor, bias: Tensor, ids: Tensor | None) -> Tensor:
-    """The sum is float32, as `bias` is."""
+def _convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None) -> Tensor:
     past = weight.shape[0] - 1
     length = inputs.shape[1] - past
-    y = torch.addcmul(bias, inputs[:, past:], weight[past])
+    own = inputs[:, past:], weight[past]
+    y = torch.mul(*own) if bias is None else torch.addcmul(bias.float(), *own)
     for tap in range(past):
         shifted = inputs[:, tap : tap + length]
         if ids is not None:

@@ -11,8 +11,6 @@ from torch_bridge.ops import backends, limits, proofs
 from torch_bridge.ops.operator import Operator
 from torch_bridge.switches import KERNELS, PLAIN_VARIABLE, parse_plain
 
-__all__ = ["Dispatcher", "Operator", "PathCount", "why_not_fused"]
-
 _NO_NPU = "the device is not an NPU"
 
 

@@ -121,7 +121,7 @@ class Proofs:
             got = operator.outcome(operator.fused, *args, **options)
             tensors = (x for x in tree_leaves((args, options)) if isinstance(x, Tensor))
             tolerance = max(comparing.TOLERANCES.get(x.dtype, 0.0) for x in tensors)
-            error, problem = comparing.difference(got, want, tolerance)
+            error, problem = comparing.difference(got, want, tolerance, states=len(operator.writes))
             args = operator.with_own_state(args)
             times = [
                 comparing.seconds(functools.partial(path, *args, **options), self._device, _REPEATS)

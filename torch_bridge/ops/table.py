@@ -9,7 +9,8 @@ from torch_bridge.ops.families.int8 import Int8Operators
 from torch_bridge.ops.families.latent import LatentOperators
 from torch_bridge.ops.families.mixers import MixerOperators
 from torch_bridge.ops.families.routing import RoutingOperators
-from torch_bridge.ops.paths import Dispatcher, Operator
+from torch_bridge.ops.operator import Operator
+from torch_bridge.ops.paths import Dispatcher
 
 
 class Operators(

@@ -51,8 +51,9 @@ def _check(sample: Sample, dtype: str, device: torch.device, repeats: int) -> Ch
             )
         except Exception as error:  # The error of a kernel or its compiler goes in the report.
             return Run(problem=first_line(error) or repr(error)), want
+        states = len(operator.writes) if operator else 0
         tolerance = comparing.TOLERANCES[getattr(torch, dtype)]
-        difference, problem = comparing.difference(got, want, tolerance)
+        difference, problem = comparing.difference(got, want, tolerance, states=states)
         return Run(difference, seconds, problem), got
 
     exact = outcome(plain_path, *tree_map_only(Tensor, _to_float32, given))

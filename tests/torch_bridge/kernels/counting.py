@@ -15,11 +15,13 @@ class Launches(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names, self.sizes = [], []
+        self.names, self.sizes, self.allocated = [], [], 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if not (func.is_view or func._opname in ("empty", "new_empty", "_unsafe_view")):
+        if func._opname in ("empty", "new_empty"):
+            self.allocated += result.nbytes
+        elif not (func.is_view or func._opname == "_unsafe_view"):
             self.names.append(func._opname)
             self.sizes.append(sum(x.nbytes for x in tree_leaves(result) if x is not None))
         return result

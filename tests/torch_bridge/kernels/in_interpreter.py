@@ -7,9 +7,10 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
+from jaxmodel.config import Mamba2Config
 from tests.helpers import assert_close, random_stored
 from tests.torch_bridge.kernels import recurrences
-from tests.torch_bridge.kernels.counting import Launches, layer_call
+from tests.torch_bridge.kernels.counting import Launches, launches, layer_call
 from tests.torch_bridge.npu.models import CONFIGS, LAYOUTS, MIXERS, fused_operators, logits
 from torch_bridge import Model
 from torch_bridge.cli.main import main
@@ -78,6 +79,13 @@ def test_selfcheck(monkeypatch, capsys):
     report = json.loads(capsys.readouterr().out)
     assert {check["operator"] for check in report["checks"] if check["fused"]} == IN_TRITON
     assert any(name.startswith("triton") for name in report["versions"])
+
+
+def test_the_bytes_that_a_mamba2_layer_writes_in_prefill(proven, monkeypatch):
+    """A kernel fills the tensors that it is given new, so those count."""
+    monkeypatch.setattr(InterpretedFunction, "__getitem__", lambda *_: lambda *_, **__: None)
+    counted = launches(layer_call(Mamba2Config(d_inner=1536), "bfloat16", 2048))
+    assert 5 < (sum(counted.sizes) + counted.allocated) / (2048 * 1536 * 2) < 6
 
 
 def test_a_mamba2_layer_decodes_in_six_launches(ascend, monkeypatch):

@@ -95,7 +95,7 @@ MODELS = {
 FEW = (
     ("mamba2-2.7b", BF16, False),
     ("Nemotron-H-8B", F32, True),
-    ("Falcon-H1-34B", F32, True),
+    ("Falcon-H1-34B", BF16, True),
     ("mamba-2.8b", BF16, True),
     ("Qwen3-Next", F16, True),
 )

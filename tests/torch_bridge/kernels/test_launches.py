@@ -16,7 +16,7 @@ def test_a_mamba2_layer_decodes_in_32_launches(dtype, groups):
     assert len(names) <= 32, names
 
 
-@pytest.mark.parametrize(("dtype", "size", "most"), [("float32", 4, 30), ("bfloat16", 2, 58)])
+@pytest.mark.parametrize(("dtype", "size", "most"), [("float32", 4, 30), ("bfloat16", 2, 49)])
 def test_the_bytes_that_a_mamba2_layer_writes_in_prefill(dtype, size, most):
     written = sum(launches(layer_call(MIXER, dtype, 2048)).sizes)
     assert 4 < written / (2048 * MIXER.d_inner * size) <= most

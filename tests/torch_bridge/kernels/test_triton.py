@@ -29,8 +29,7 @@ def test_in_the_interpreter():
 def test_every_kernel_compiles_within_the_chips_memory(kind, chip):
     if kind == "ascend" and not HAS_ASCEND_WHEELS:
         pytest.skip("triton-ascend 3.2.0 is for Python 3.11 at most")
-    cache = {"TRITON_CACHE_DIR": str(tools.folder(kind) / "compiled")}
-    problems = json.loads(tools.python(kind, "-m", f"{__package__}.compiling", chip, **cache))
+    problems = json.loads(tools.python(kind, "-m", f"{__package__}.compiling", chip))
     assert {key.split()[0] for key in problems} == {n for n, op in FUSABLE.items() if op.in_triton}
     assert not {key: problem for key, problem in problems.items() if problem}
 

@@ -1,4 +1,9 @@
-"""Two Tritons, each in a cache folder, and processes that see one. Neither is ever installed."""
+"""Two Tritons, each in a cache folder, and processes that see one. Neither is ever installed.
+
+    python -m tests.torch_bridge.kernels.tools CHIP [--all] [OPERATOR ...]
+
+runs `compiling.py` with the Triton for that chip.
+"""
 
 import os
 import subprocess
@@ -34,8 +39,15 @@ def folder(kind):
 
 def python(kind, *words, **variables):
     """Runs in the repository's root, and fails the test with its output."""
-    environment = os.environ | {"PYTHONPATH": str(folder(kind))} | variables
+    paths = {"PYTHONPATH": str(folder(kind)), "TRITON_CACHE_DIR": str(folder(kind) / "compiled")}
+    environment = os.environ | paths | variables
     options = {"env": environment, "cwd": Path(__file__).parents[3], "text": True}
     done = subprocess.run([sys.executable, *words], capture_output=True, **options)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
     return done.stdout
+
+
+if __name__ == "__main__":
+    chip = sys.argv[1]
+    kind = "cuda" if chip.startswith("sm_") else "ascend"
+    print(python(kind, "-m", f"{__package__}.compiling", *sys.argv[1:]), end="")

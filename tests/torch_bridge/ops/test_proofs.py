@@ -105,6 +105,18 @@ def test_a_wrong_kernel_is_refused_for_good(fault, state, device):
     assert device.launches == 1
 
 
+def test_a_16_bit_step_must_decay_its_float32_state(device, monkeypatch):
+    operator = FUSABLE["mamba1_step"]
+
+    def no_decay(x, dt, A_log, *others):
+        return operator.plain(x, dt, A_log - 99, *others)
+
+    monkeypatch.setattr(operator, "fused", no_decay)
+    x, B = torch.ones(1, 3).bfloat16(), torch.ones(1, 2).bfloat16()
+    with pytest.warns(Notice, match="exceeds 1.0e-04"):
+        Operators().mamba1_step(x, x / 500, torch.zeros(3, 2), B, B, torch.ones(1, 3, 2))
+
+
 def test_an_error_holds_only_for_this_process(device):
     def refuse(*args):
         raise OSError("no compiler\nand a stack")

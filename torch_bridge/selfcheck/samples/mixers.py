@@ -15,6 +15,7 @@ def samples(noise: Noise) -> Iterator[Sample]:
     taps = noise(4, WIDTH), noise(WIDTH)
     layout = documents | {"lengths": lengths[:, 0], "state": past}
     yield Sample("causal_conv", label, (x, *taps), layout)
+    yield Sample("causal_conv", "one document", (x, *taps))
     yield Sample("conv_step", "1 token", (x[:, :1], *taps, past, torch.float32))
     yield Sample("gated_rms_norm", "groups", (x, gate, noise(WIDTH), 1e-5, 64, False))
     yield Sample(
@@ -33,5 +34,7 @@ def samples(noise: Noise) -> Iterator[Sample]:
         options = {"D": D, "dt_bias": dt_bias, "dt_softplus": True}
         start = {"initial_state": state}
         yield Sample(f"{name}_scan", label, (x, dt, A_log, B, C), options | layout | start)
+        if name == "mamba2":  # In a step, its conv's result stays float32.
+            x, B, C = x.float(), B.float(), C.float()
         first = x[:, 0], dt[:, 0], A_log, B[:, 0], C[:, 0]
         yield Sample(f"{name}_step", "1 token", (*first, state), options)
