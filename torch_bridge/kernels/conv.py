@@ -26,7 +26,7 @@ def causal_conv(
     y, final = x.new_empty(x.shape), x.new_empty(batch, past, channels)
     x, ids = rows(x), dense(segment_ids, torch.int32)
     operands = x, dense(weight), dense(bias), ids, y
-    constants = {"X_ROW": x.stride(0), "CHANNELS": channels, "PAST": past}
+    constants: dict = {"X_ROW": x.stride(0), "CHANNELS": channels, "PAST": past}
     launch(
         _conv_edges,
         batch * blocks(channels, _ROW_BAND),

@@ -40,7 +40,7 @@ class Operator:
     def in_triton(self) -> bool:
         return KERNELS[self.name].startswith(TRITON_PREFIX)
 
-    def __get__(self, dispatcher: Any, owner: type | None = None) -> Callable[..., Any]:
+    def __get__(self, dispatcher: Any, owner: Any = None) -> Callable[..., Any]:
         return functools.partial((dispatcher or owner)._run, self)
 
     def with_own_state(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
