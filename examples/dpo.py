@@ -59,7 +59,7 @@ def main() -> list[float]:
         reference = jaxmodel.Model(CONFIG, rngs=nnx.Rngs(0), mesh=mesh)
         # The frozen weights are the reference's own arrays, so only the adapters take memory.
         policy = reference.with_tuning(Tuning(lora=LoraConfig(rank=8)), rngs=nnx.Rngs(1))
-        optimizer = nnx.Optimizer(policy, optax.adam(1e-2), wrt=nnx.LoRAParam)
+        optimizer = nnx.Optimizer(policy, optax.adam(1e-2), wrt=nnx.Param)
         return [float(step(policy, reference, optimizer, pairs(rng))) for _ in range(60)]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -31,7 +31,7 @@ def load(
     mesh: Mesh | None = None,
     max_length: int | None = None,
     rope_length: int | None = None,
-    reference_kernels: bool = False,
+    kernels: Literal["auto", "reference"] | None = None,
     step: int | None = None,
     adapter: PathLike | None = None,
     **options: Any,
@@ -43,7 +43,7 @@ def load(
         weight_dtype: That of the weights, which is `dtype` by default. Train them in "float32".
         mesh: Weights go straight into their shards on it.
         max_length: Replaces the config's field of that name, as `rope_length` does.
-        reference_kernels: Use only the slow, plain kernels, for `jax.jvp` and second derivatives.
+        kernels: Replaces the stored choices. `jax.jvp` and second derivatives need "reference".
         step: A run's checkpoint other than the newest.
         adapter: A PEFT folder of LoRA weights, which are merged in. A run's own always are.
         options: `base`, where the base model of a LoRA run has moved to; or the settings that a
@@ -53,7 +53,7 @@ def load(
     def read() -> Model:
         stored = open_source(source, step=step, adapter=adapter, **options)
         config = _with_max_length(stored.with_rope_length(rope_length).config, max_length)
-        config = config.with_reference_kernels() if reference_kernels else config
+        config = config.with_kernels(kernels) if kernels else config
         stored = dataclasses.replace(stored, config=config)
         return from_stored(stored, dtype=dtype, weight_dtype=weight_dtype, mesh=mesh)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from jaxmodel.config.base import Config
 from jaxmodel.config.branches import (
@@ -202,11 +202,12 @@ class ModelConfig(Config):
         unused = getattr(self, kind.kind, None) or kind()
         return next(self.branches(kind), None) or _resolved(unused, self.hidden_size)
 
-    def with_reference_kernels(self) -> Self:
-        """A copy that uses only the plain kernels, which are slow and have every derivative."""
+    def with_kernels(self, implementation: Literal["auto", "reference"]) -> Self:
+        """A copy with this for every kernel. "reference" is slow, and has every derivative."""
+        require(implementation in ("auto", "reference"), 'kernels must be "auto" or "reference"')
         config = self
         for kind in {type(b) for b in self.distinct_branches if hasattr(b, "implementation")}:
-            config = config.with_branches(kind, implementation="reference")
+            config = config.with_branches(kind, implementation=implementation)
         return config
 
     def with_branches(self, kind: type[BranchConfig], **changes: object) -> Self:

@@ -22,6 +22,7 @@ from jaxmodel.layers.linear import scaled
 from jaxmodel.layers.parameters import Initializer
 from jaxmodel.sharding import constrain, mesh_sizes
 from jaxmodel.sharding.axes import RESIDUAL
+from jaxmodel.support.errors import require
 
 SomeBranch = TypeVar("SomeBranch", bound=BranchConfig)
 
@@ -54,7 +55,7 @@ class Branch(HiddenModule, Generic[SomeBranch]):
         """Unless a `branch` is given, it is the first of its kind in the model config."""
         super().__init__(config, rngs=rngs, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config = branch or cast(SomeBranch, config.branch(self.config_type))
-        self.prefixes = prefixes
+        self.prefixes, self.prefix = prefixes, prefixes[0]
         sizes, weights = mesh_sizes(self.mesh), branch_specs(config, self.config)
         self.config.check_mesh(sizes)
         initializer = self.choose_initializer(rngs, initializer, lambda: weights)
@@ -89,6 +90,8 @@ class Branch(HiddenModule, Generic[SomeBranch]):
         first, *others = self.prefixes
         own = {k.removeprefix(first): x for k, x in sums.items() if k.startswith(first)}
         if others:
+            for name in (prefix + k for prefix in others for k in own):
+                require(name in sums, f"aux lacks {name}; give that of the whole model")
             own = {k: jnp.stack([sums[prefix + k] for prefix in self.prefixes]) for k in own}
         updated, specs = self.updated_buffers(own), dict(self.array_specs)
         return {first + name: x for name, x in updated.items() if not specs[name].weight.frozen}

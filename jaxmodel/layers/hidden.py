@@ -15,7 +15,7 @@ from jaxmodel.layers.context import Context, LayerOutput, Result
 from jaxmodel.layers.module import Module
 from jaxmodel.layers.remat import recomputed
 from jaxmodel.sharding import target_platform
-from jaxmodel.sharding.explicit import REPLICATED, typed_rows, typed_specs, with_auto_axes
+from jaxmodel.sharding.explicit import REPLICATED, typed_specs, with_auto_axes
 from jaxmodel.support.errors import InputError
 
 
@@ -86,5 +86,5 @@ def _run(module: HiddenModule, x: Array, inputs: Inputs, **settings: Any) -> Res
         hidden, cache, aux = call.finish(output)
         return Result(hidden, cache, aux.flat())
 
-    outputs = Result._make((typed_rows(x), typed_specs(inputs.cache), REPLICATED))
+    outputs = Result._make((typed_specs(x), typed_specs(inputs.cache), REPLICATED))
     return with_auto_axes(run, module.mesh, outputs)(module, x, inputs)

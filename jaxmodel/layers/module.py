@@ -36,12 +36,12 @@ from jaxmodel.support.errors import InputError, require, suggestion
 from jaxmodel.support.progress import track
 
 
-def compute_dtype(dtype: DTypeLike) -> jnp.dtype:
+def compute_dtype(dtype: DTypeLike, option: str = "dtype") -> jnp.dtype:
     """The type that a caller asked to compute in."""
     allowed = ("float32", "bfloat16", "float16")
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name not in allowed:
-        raise InputError(f"dtype must be one of {', '.join(allowed)}, not {dtype!r}")
+        raise InputError(f"{option} must be one of {', '.join(allowed)}, not {dtype!r}")
     return jnp.dtype(name)
 
 
@@ -55,6 +55,7 @@ class Module(nnx.Module):
 
     Attributes:
         array_specs: The attribute name and the spec of each of its own arrays.
+        prefix: What its stored names begin with, and the names in its own `aux` do not.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Module(nnx.Module):
         self.mesh = mesh if rngs is None else given_or_current(mesh)
         self.dtype = compute_dtype(dtype)
         self.tuning = tuning or Tuning()
+        self.prefix = ""
         self.array_specs: tuple[tuple[str, ArraySpec], ...] = ()
 
     @classmethod
@@ -88,8 +90,19 @@ class Module(nnx.Module):
         """
         options["mesh"] = given_or_current(options.get("mesh"))
         build: Callable[..., Self] = functools.partial(cls, config, **options)
-        shapes, weight_dtype = build(initializer=abstract), compute_dtype(weight_dtype)
+        shapes, weight_dtype = (
+            build(initializer=abstract),
+            compute_dtype(weight_dtype, "weight_dtype"),
+        )
         specs = [spec for spec, _ in variables(shapes)]
+        if shapes.tuning:
+            weights = {name: spec.weight for spec in specs for name in spec.names}
+            base = {
+                k: dataclasses.replace(w, frozen=False)
+                for k, w in weights.items()
+                if not w.is_adapter
+            }
+            shapes.tuning.check(base)
         if isinstance(arrays, Mapping):
             _check_names([name for spec in specs for name in spec.names], arrays)
             arrays = arrays.__getitem__
@@ -108,6 +121,8 @@ class Module(nnx.Module):
             return initializer
         if initializer or not isinstance(rngs, nnx.Rngs):
             raise InputError(_usage(self))
+        if self.tuning:
+            self.tuning.check(specs())
         key = rngs.params()
         if not isinstance(key, jax.core.Tracer):
             require_room(4 * sum(spec.size for spec in specs().values()), self.mesh, "the weights")
@@ -136,6 +151,8 @@ class Module(nnx.Module):
     def arrays(self) -> dict[str, Any]:
         """This module's own weights, without its children's. An adapted one is a `LowRank`."""
         arrays = {name: getattr(self, name).get_value() for name, _ in self.array_specs}
+        frozen = {name: arrays[name] for name, spec in self.array_specs if spec.weight.frozen}
+        arrays |= jax.lax.stop_gradient(frozen)
         for name, spec in self.array_specs:
             if scale := spec.weight.adapter_scale:
                 factors = arrays.pop(name + DOWN), arrays.pop(name + UP)
@@ -154,8 +171,9 @@ class Module(nnx.Module):
 
         `aux` is that of a call, or the metrics of `jaxmodel.loss`, with the whole step's loads.
         """
+        sums = {**aux, **{self.prefix + name: x for name, x in aux.items()}}
         by_name = {spec.name: variable for spec, variable in variables(self)}
-        for name, array in _updated_buffers(self, dict(aux)).items():
+        for name, array in _updated_buffers(self, sums).items():
             Location(by_name[name], None).write(array)
 
     def buffers_after(self, sums: Mapping[str, Array]) -> dict[str, Array]:

@@ -168,6 +168,7 @@ class Model(Module):
     def _checked(self, hidden: Array) -> Array:
         if np.shape(hidden)[2:] != (width := self.config.hidden_size,):
             raise InputError(f"hidden must be (batch, seq, {width}), not {np.shape(hidden)}")
+        Inputs().check(*hidden.shape[:2])
         return hidden
 
     def with_tuning(
@@ -175,8 +176,9 @@ class Model(Module):
     ) -> "Model":
         """A model for training, with these weights, some frozen, and new adapters from `rngs`.
 
-        What trains is float32. Arrays that keep their type are shared with this model, so a step
-        that donates the one also takes them from the other.
+        What trains is float32. Frozen weights keep their type, unless a `dtype` to compute in is
+        given. Arrays that keep their type are shared with this model, so a step that donates the
+        one also takes them from the other.
         """
         require(
             not self.tuning.lora or self.tuning.lora == tuning.lora,
@@ -190,10 +192,12 @@ class Model(Module):
                 if key is None:
                     raise InputError("new adapters are random, so pass rngs=nnx.Rngs(seed)")
                 return random_array(spec, key)
+            kept = spec.weight.frozen and dtype is None
+            own = locations[spec.name].variable.dtype if kept else spec.dtype
             if spec.name in specs and specs[spec.name].names == spec.names:
-                return arrays[spec.name].astype(spec.dtype)
+                return arrays[spec.name].astype(own)
             # Layers that are tuned differently no longer share an array.
-            parts = [locations[name].read().astype(spec.dtype) for name in spec.names]
+            parts = [locations[name].read().astype(own) for name in spec.names]
             return jax.device_put(jnp.stack(parts) if spec.stacked else parts[0], spec.sharding)
 
         options: dict[str, Any] = {"mesh": self.mesh, "tuning": tuning, "assets": self.assets}

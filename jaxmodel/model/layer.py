@@ -44,7 +44,7 @@ class Layer(HiddenModule):
         """`names` are keys of `config.named_layers()`. Equal layers stack their weights."""
         super().__init__(config, rngs=rngs, mesh=mesh, dtype=dtype, tuning=tuning)
         self.config = config.named_layers()[names[0]]
-        self.kind = self.config.name
+        self.kind, self.prefix = self.config.name, f"{names[0]}."
         self._norm, self._dropout = config.norm, config.dropout
         self._residual = jnp.dtype("float32") if config.residual_fp32 else self.dtype
         weights = layer_specs(config, self.config)

@@ -44,7 +44,8 @@ def loss(
             predicts the next real token of its document.
         remat: What the backward pass recomputes; see `TrainConfig`.
         normalizer: Divides the summed cross-entropy in place of the summed weights, so that
-            the parts of a larger batch add up exactly.
+            the parts of a larger batch add up exactly. With multi-token prediction it may have
+            an entry for the model and then one for each depth.
     """
     value, aux = loss_and_aux(model, batch, key, train=train, remat=remat, normalizer=normalizer)
     return value, aux.statistics()
@@ -59,10 +60,7 @@ def loss_and_aux(
     remat: Remat,
     normalizer: ArrayLike | None,
 ) -> tuple[Float[Array, ""], Aux]:
-    """`loss`, with metrics that say how they add up over microbatches.
-
-    The `normalizer` may have an entry for the model, and then one for each depth of prediction.
-    """
+    """`loss`, with metrics that say how they add up over microbatches."""
     for name in batch:
         if name not in _BATCH_KEYS:
             raise InputError(f"unknown batch key {name!r}; {suggestion(name, _BATCH_KEYS)}")

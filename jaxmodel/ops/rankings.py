@@ -7,8 +7,6 @@ else the ones that are saved for this device and these versions.
 import contextlib
 import dataclasses
 import functools
-import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -16,9 +14,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jaxlib
 
-from jaxmodel.support.atomic import write_atomically
-from jaxmodel.support.errors import InputError, notice
-from jaxmodel.support.files import cache_folder, read_json, require_version
+from jaxmodel.support.files import require_version
+from jaxmodel.support.measurements import measurements_path, read_measurements, write_measurements
 from jaxmodel.support.version import __version__
 
 VERSION = 1
@@ -77,31 +74,19 @@ def on_accelerator() -> bool:
 
 
 def path() -> Path:
-    digest = hashlib.sha256(json.dumps(this_device()).encode()).hexdigest()[:16]
-    return cache_folder() / "kernels" / f"{digest}.json"
+    return measurements_path(this_device())
 
 
 @functools.cache
 def saved() -> Rankings:
     """This device's saved rankings. There may be none."""
-    if path().exists():
-        try:
-            return Rankings.from_dict(read_json(path()), path())
-        except (InputError, KeyError, TypeError, AttributeError):
-            notice(f"{path()} cannot be read; run jaxmodel selfcheck to replace it")
-    return Rankings(this_device())
+    found = read_measurements(path(), Rankings.from_dict, "run jaxmodel selfcheck to replace it")
+    return found or Rankings(this_device())
 
 
 def save(rankings: Rankings) -> None:
     """Add these to the saved ones."""
-    text = json.dumps((saved() | rankings).to_dict(), indent=1)
-    try:
-        path().parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path(), text.encode())
-    except OSError as error:
-        notice(
-            f"cannot keep the kernels' ranking in {path()} ({error.strerror}); set XDG_CACHE_HOME"
-        )
+    write_measurements(path(), (saved() | rankings).to_dict())
     saved.cache_clear()
 
 

@@ -4,7 +4,6 @@ There an array's type holds its sharding. Weights and results have such types, a
 between them runs with Auto axes.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxtyping import Array
 
 from jaxmodel.sharding.adopted import jax_mesh
+from jaxmodel.support.errors import InputError
 
 Out = TypeVar("Out")
 
@@ -31,14 +31,31 @@ def with_auto_axes(
     """`function`, to be called inside `jit`. `outputs` has its results' specs on Explicit axes."""
 
     def call(*args: Any) -> Out:
-        with contextlib.ExitStack() as stack:
-            if mesh and mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty:
-                stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
-            if not jax.sharding.get_abstract_mesh().explicit_axes:
-                return function(*args)
-            return jax.sharding.auto_axes(function, out_sharding=_on_explicit_axes(outputs))(*args)
+        current = jax.sharding.get_abstract_mesh()
+        if mesh and not current.empty and current.shape != mesh.shape:
+            raise InputError(
+                f"the weights lie on a mesh of {dict(mesh.shape)}, and jax.set_mesh has "
+                f"{dict(current.shape)}; call them under their own mesh, or under none"
+            )
+        if current.empty:
+            meshes = [mesh.abstract_mesh] if mesh else map(_typed_mesh, jax.tree.leaves(args))
+            current = next((one for one in meshes if one.explicit_axes), current)
+        if current.explicit_axes:
+            with jax.sharding.use_abstract_mesh(current):
+                specs = _on_explicit_axes(outputs)
+                return jax.sharding.auto_axes(function, out_sharding=specs)(*args)
+        return function(*(args if current.empty else jax.tree.map(_untyped, args)))
 
     return call
+
+
+def _typed_mesh(x: Array) -> AbstractMesh:
+    return jax.typeof(x).sharding.mesh
+
+
+def _untyped(x: Array) -> Array:
+    """A model that a loss closes over is still Explicit, though the step's axes are Auto."""
+    return jax.sharding.reshard(x, REPLICATED) if _typed_mesh(x).explicit_axes else x
 
 
 def _on_explicit_axes(specs: Any) -> Any:

@@ -21,6 +21,7 @@ from jaxmodel.config import RunConfig
 from jaxmodel.formats.run_paths import is_run
 from jaxmodel.formats.stored import Assets, StoredModel
 from jaxmodel.model import Model
+from jaxmodel.model.weights import to_stored
 from jaxmodel.ops.rankings import following
 from jaxmodel.sharding.mesh import can_reload_programs, target_platform
 from jaxmodel.support.errors import import_extra, notice, require
@@ -46,7 +47,7 @@ def run(
     config: RunConfig,
     out: PathLike | None,
     *,
-    init: PathLike | StoredModel | InitialModel | None = None,
+    init: PathLike | Model | StoredModel | InitialModel | None = None,
     optimizer: optax.GradientTransformation | None = None,
     loss: Loss | None = None,
     load: PathLike | None = None,
@@ -74,7 +75,7 @@ def run(
 
     Args:
         out: The run folder, local or `gs://`. With None, nothing is saved.
-        init: Any model that loads, a run folder too. Its weights and tokenizer are used. A
+        init: A model, or any that loads, a run folder too. Its weights and tokenizer are used. A
             setting that changes its function must not be left at its default in `config.model`.
         optimizer: Takes the place of `config.optimizer`; see `make_train_step`. Its state is saved.
         loss: Takes the place of `jaxmodel.loss`, and its scalar metrics are logged. Validation
@@ -103,6 +104,7 @@ def run(
         InputError: For bad input, before anything is compiled or overwritten.
         TrainingError: For a non-finite loss or a failed save. Earlier checkpoints are intact.
     """
+    init = to_stored(init) if isinstance(init, Model) else init
     initial = init if init is None or isinstance(init, InitialModel) else InitialModel.of(init)
     with contextlib.ExitStack() as stack, multihost.translate_peer_errors():
         stack.enter_context(jax.set_mesh(None))  # The config gives the mesh, whatever the caller's.

@@ -31,8 +31,11 @@ def step_record(step: int, metrics: Mapping[str, np.ndarray], model: ModelConfig
         for name in (*_FIRST, *names)
         if name in metrics and name not in left_out and not np.ndim(metrics[name])
     }
-    wanted = (f"{i}.{kind}.{name}" for i, kind in layers.items() for name in _OF_ROUTERS)
-    if not layers or not all(name in metrics for name in wanted):
+    # A user's loss may run only some layers, or leave their statistics out.
+    layers = {
+        i: k for i, k in layers.items() if all(f"{i}.{k}.{x}" in metrics for x in _OF_ROUTERS)
+    }
+    if not layers:
         return record
 
     def of_layers(name: str) -> list[np.ndarray]:

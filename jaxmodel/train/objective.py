@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxmodel.config.mtp import MTP_INPUT
@@ -52,10 +53,15 @@ def _with_aux(
     normalizer: Array | None,
 ) -> tuple[Array, Aux]:
     """The model's own statistics add up as they always do. Other metrics are means."""
-    share = None if normalizer is None else normalizer[0]
+    share = normalizer if normalizer is None or model.config.mtp else normalizer[0]
     result = function(model, batch, key, train=train, remat=remat, normalizer=share)
     paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
     require(paired and not jnp.shape(result[0]), f"the loss must give a scalar and a dict: {_FORM}")
+    for name, x in result[1].items():
+        require(
+            np.isscalar(x) or hasattr(x, "shape"),
+            f"the loss's metric {name!r} must be a number or an array",
+        )
     value, metrics = result[0], {k: jnp.asarray(x) for k, x in result[1].items() if k != MTP_INPUT}
 
     ours = functools.partial(loss_and_aux, train=train, remat="none", normalizer=None)

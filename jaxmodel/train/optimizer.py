@@ -8,15 +8,14 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 from jaxtyping import Array
 
 from jaxmodel.config import OptimizerConfig, RunConfig
 from jaxmodel.layers.parameters import ArraySpec, abstract
 from jaxmodel.model import Model
 from jaxmodel.sharding.explicit import typed_specs, with_auto_axes
-from jaxmodel.support.errors import require
-from jaxmodel.train.masks import SpecTable, matrix_layout
+from jaxmodel.support.errors import notice, require
+from jaxmodel.train.masks import Modules, SpecTable, matrix_layout, place_of
 from jaxmodel.train.schedule import learning_rate
 
 _POLYNOMIALS = {
@@ -33,13 +32,11 @@ _POLYNOMIALS = {
 Arrays = dict[str, Array]
 
 
-def make_optimizer(
-    config: RunConfig, model: nnx.Module | None = None
-) -> optax.GradientTransformation:
+def make_optimizer(config: RunConfig, model: Modules | None = None) -> optax.GradientTransformation:
     """The config's clipping, AdamW or Muon, weight decay and schedule, for a loop of your own.
 
-    `model` is one of ours, or any module that holds some; by default it is the config's. The
-    transformation takes the trees that `decay_mask` does, and leaves frozen weights as they are.
+    It takes the models and the trees that `decay_mask` does, and leaves frozen weights as they
+    are. By default the model is the config's.
     """
     require(isinstance(config, RunConfig), f"make_optimizer takes a RunConfig, not {config!r}")
     require(
@@ -48,30 +45,44 @@ def make_optimizer(
         or config.optimizer.decay == "constant",
         "without the data, epochs do not say where the schedule ends; set optimizer.decay_steps",
     )
-    model = model or Model(config.model, initializer=abstract, tuning=config.tuning)
+    if model is None:
+        model = Model(config.model, initializer=abstract, tuning=config.tuning)
+    require(
+        not config.tuning or config.tuning == getattr(model, "tuning", config.tuning),
+        "the model lacks the config's lora or train.freeze; use model.with_tuning(config.tuning)",
+    )
     table = SpecTable(model)
-    inner = configured(config.optimizer, table.specs)
-    mesh = next((s.sharding.mesh for s in table.specs.values() if s.sharding), None)
 
-    def trained(tree: Any) -> Arrays:
-        arrays = ((table.key(path), x) for path, x in jax.tree.leaves_with_path(tree))
-        return {key: x for key, x in arrays if table.specs[key].weight.trains}
+    def trained(tree: Any) -> tuple[Arrays, optax.GradientTransformationExtraArgs]:
+        """The tree's trained arrays by their paths, and the transformation for those."""
+        found = {place_of(at): (x, table.find(at, x)) for at, x in jax.tree.leaves_with_path(tree)}
+        specs = {place: spec for place, (_, spec) in found.items() if spec.weight.trains}
+        return {place: found[place][0] for place in specs}, configured(config.optimizer, specs)
 
-    def scheduled(grads: Arrays, state: Any, params: Arrays) -> tuple[Arrays, Any]:
-        return inner.update(grads, state, params, learning_rate=learning_rate(config, state.count))
+    def init(params: Any) -> optax.OptState:
+        arrays, inner = trained(params)
+        if any(x.dtype.itemsize < 4 for x in arrays.values()):
+            notice('16-bit weights lose small updates; load them with weight_dtype="float32"')
+        return inner.init(arrays)
 
     @jax.jit
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         require(params is not None, "weight decay needs the weights: update(grads, state, params)")
-        own = trained(grads)
-        run = with_auto_axes(scheduled, mesh, typed_specs((own, state)))
-        updates, state = run(own, state, trained(params))
-        found = jax.tree.map_with_path(
-            lambda at, x: updates.get(table.key(at), jnp.zeros_like(x)), grads
-        )
-        return found, state
+        own, inner = trained(grads)
 
-    return optax.GradientTransformation(lambda params: inner.init(trained(params)), update)
+        def scheduled(grads: Arrays, state: Any, params: Arrays) -> Any:
+            rate = learning_rate(config, state.count)
+            return inner.update(grads, state, params, learning_rate=rate)
+
+        run = with_auto_axes(scheduled, None, typed_specs((own, state)))
+        updates, state = run(own, state, trained(params)[0])
+
+        def of_leaf(path: jax.tree_util.KeyPath, grad: Array) -> Array:
+            return updates.get(place_of(path), jnp.zeros_like(grad))
+
+        return jax.tree.map_with_path(of_leaf, grads), state
+
+    return optax.GradientTransformation(init, update)
 
 
 def configured(

@@ -15,8 +15,9 @@ from jaxmodel.config import RunConfig
 from jaxmodel.layers.parameters import abstract
 from jaxmodel.model import Model
 from jaxmodel.sharding import sharding
+from jaxmodel.sharding.adopted import given_or_current
 from jaxmodel.sharding.explicit import with_auto_axes
-from jaxmodel.support.errors import InputError
+from jaxmodel.support.errors import InputError, notice, require
 from jaxmodel.train.optimizer_state import (
     as_transformation,
     own_or_configured,
@@ -54,15 +55,20 @@ def abstract_state(
     optimizer: optax.GradientTransformation | None = None,
 ) -> TrainState:
     """The state's shapes and shardings, without allocating arrays. `mesh` needs no hardware."""
+    mesh = given_or_current(mesh)
     model = Model(config.model, mesh=mesh, initializer=abstract, **model_options(config))
-    init = own_or_configured(optimizer, config, model).init
+    return _shapes_around(model, own_or_configured(optimizer, config, model))
+
+
+def _shapes_around(model: Model, optimizer: optax.GradientTransformation) -> TrainState:
+    """The model, and the shapes and shardings of the rest of its state."""
     replicated = sharding(model.mesh, (), ())
 
     def abstract_array(shape: Any, layout: Any) -> Any:
         return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=layout)
 
     shapes = jax.tree.map(lambda x: abstract_array(x, None), trained_arrays(model))
-    optimizer_state = jax.eval_shape(init, shapes)
+    optimizer_state = jax.eval_shape(optimizer.init, shapes)
     return TrainState(
         model,
         jax.tree.map(abstract_array, optimizer_state, state_shardings(optimizer_state, model)),
@@ -83,7 +89,8 @@ def init_state(
 
     `optimizer` is an optax transformation to start in place of the config's, or an existing
     optimiser state. The weights are drawn from the config's seed, or are those of `model`, on its
-    mesh. A training step donates them, so continue with `state.model` and not with `model`.
+    mesh and with what it has frozen. A training step donates them, so continue with `state.model`
+    and not with `model`.
     """
     if model is None:
         model = Model(
@@ -93,13 +100,21 @@ def init_state(
         raise InputError("the model lies on another mesh; load it with mesh=, or pass no mesh here")
     elif model.config != config.model:
         raise InputError("config.model is not this model's; use config.replace(model=model.config)")
+    require(
+        not (model.tuning and config.tuning) or model.tuning == config.tuning,
+        "config.lora and config.train.freeze are not this model's; use its own, or unset them",
+    )
+    if model.dtype.itemsize < 4 and model.dtype != config.train.dtype:
+        notice(
+            f"the model now computes in config.train.dtype, {config.train.dtype}, not {model.dtype}"
+        )
     rngs = nnx.Rngs(config.train.seed)
-    model = model.with_tuning(config.tuning, rngs=rngs, dtype=config.train.dtype)
+    model = model.with_tuning(model.tuning or config.tuning, rngs=rngs, dtype=config.train.dtype)
     if optimizer is None:
         optimizer = own_or_configured(None, config, model)
     is_state = all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(optimizer))
     transformation = None if is_state else as_transformation(optimizer)
-    shapes = abstract_state(config, mesh=model.mesh, optimizer=transformation)
+    shapes = _shapes_around(model, own_or_configured(transformation, config, model))
 
     def sharded(make: Callable, like: Any) -> Callable:
         if shapes.model.mesh is None:

@@ -1,7 +1,7 @@
 """The compiled steps: accumulated gradients, the update, and validation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import jax
@@ -78,7 +78,7 @@ def make_train_step(
             it to `init_state` too. It sees a dict of arrays in which repeated layers are stacked,
             so give it `decay_mask` or `matrix_layouts`. The metrics then have no `learning_rate`.
         loss: Takes the place of `jaxmodel.loss`, and has its signature. The step's loss is its mean
-            over the microbatches. The batch may hold any arrays whose first axis counts its rows.
+            over the microbatches. The batch may be any tree of arrays with a row for each sample.
     """
     optimizer = None if optimizer is None else as_transformation(optimizer)
     step = functools.partial(_train_step, config, optimizer, as_objective(loss))
@@ -162,9 +162,9 @@ def _part_of_loss(
     count, normalizer = config.train.accumulation, None
     # Each microbatch is divided by an equal share of the batch's tokens, not by its own count, so
     # their mean is the batch's loss even where they hold unequal numbers of targets.
-    shapes = {jnp.shape(x) for name, x in batch.items() if name in _BATCH_TYPES}
-    if "tokens" in batch and [len(shape) for shape in shapes] == [2]:
-        depths = weighted_targets(batch, model.config.mtp.depth if model.config.mtp else 0)
+    if isinstance(batch, Mapping) and getattr(batch.get("tokens"), "ndim", 0) == 2:
+        usual = {k: x for k, x in batch.items() if getattr(x, "shape", 0) == batch["tokens"].shape}
+        depths = weighted_targets(usual, model.config.mtp.depth if model.config.mtp else 0)
         total = jnp.stack([targets.weights.sum() for targets in depths])
         normalizer = jnp.where(total > 0, total, 1) / count
 

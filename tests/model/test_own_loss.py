@@ -121,6 +121,10 @@ def test_one_call_updates_every_expert_bias():
     for layer in (0, 1, 3):
         name, load = f"layers.{layer}.moe.expert_bias", np.asarray(aux[f"layers.{layer}.moe.load"])
         assert_close(model.weights()[name] - before[name], 0.25 * np.sign(load.mean() - load), 1e-5)
+    model.layers[1].update_expert_biases({"moe.load": -aux["layers.1.moe.load"]})
+    assert_close(
+        model.weights()["layers.1.moe.expert_bias"], before["layers.1.moe.expert_bias"], 1e-6
+    )
     with pytest.raises(jaxmodel.InputError, match="routers' loads"):
         model.update_expert_biases({"loss": aux["loss"]})
 
@@ -148,7 +152,7 @@ def test_forward_mode_and_second_derivatives_with_the_reference_kernels(tmp_path
     fast = build(jaxmodel.ModelConfig(layers=layers, hidden_size=24, vocab_size=44))
     jaxmodel.save(fast, tmp_path / "model")
     mesh = sizes and jaxmodel.make_mesh(**sizes)
-    model = jaxmodel.load(tmp_path / "model", reference_kernels=True, mesh=mesh)
+    model = jaxmodel.load(tmp_path / "model", kernels="reference", mesh=mesh)
     rng = np.random.default_rng(0)
     directions = [
         rng.normal(size=x.shape).astype(np.float32) * x.std()

@@ -182,3 +182,24 @@ def test_roles():
             jaxmodel.adopt_mesh(mesh, **roles)
     with pytest.raises(jaxmodel.InputError, match="adopt_mesh"):
         build(DENSE, mesh=mesh)
+
+
+def test_a_loss_in_our_step_may_call_another_explicit_model():
+    (mesh, adopted), config = own_mesh(), RunConfig(model=DENSE)
+    teacher = jaxmodel.Model(DENSE, rngs=nnx.Rngs(0), mesh=adopted)
+
+    def distance(model, tokens, key=None, **_):
+        return ((model(tokens).logits - teacher(tokens).logits) ** 2).mean(), {}
+
+    with jax.set_mesh(adopted):
+        shapes, state = train.abstract_state(config), train.init_state(config, model=build(DENSE))
+        assert shapes.model.mesh == state.model.mesh == adopted
+        want = distance(state.model, TOKENS)[0]
+        assert_close(train.make_train_step(config, loss=distance)(state, TOKENS)[1]["loss"], want)
+    rows = jax.device_put(TOKENS, jax.NamedSharding(mesh, jax.P("data")))
+    assert_close(build(DENSE)(rows).logits, build(DENSE)(TOKENS).logits)
+    with (
+        jax.set_mesh(jax.make_mesh((4,), ("x",))),
+        pytest.raises(jaxmodel.InputError, match="own mesh"),
+    ):
+        teacher(TOKENS)

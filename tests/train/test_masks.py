@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import jaxmodel
 from jaxmodel import train
@@ -82,6 +82,8 @@ def test_labels_and_names():
     tuned = model.with_tuning(Tuning(lora=LoraConfig(rank=2)), rngs=nnx.Rngs(0))
     with pytest.raises(jaxmodel.InputError, match=r"no array .*_lora_a"):
         train.decay_mask(model)(tuned)
+    with pytest.raises(jaxmodel.InputError, match="with_tuning"):
+        train.make_optimizer(RunConfig(model=CONFIG, lora={"rank": 2}), model)
 
 
 class Network(nnx.Module):
@@ -113,3 +115,63 @@ def test_make_optimizer_leaves_what_does_not_train():
     found = updates(train.make_optimizer(config), model, model, "model").weights()
     for name, spec in weight_specs(CONFIG).items():
         assert found[name].any() == (spec.trainable and ".mamba2." not in name), name
+
+
+def test_a_glob_names_a_part_of_a_users_module():
+    network = Network()
+    mask = train.name_mask(network, "second.*")(nnx.as_pure(nnx.state(network)))
+    assert [name for name in mask if any(jax.tree.leaves(mask[name]))] == ["second"]
+
+
+def test_layers_that_vmap_has_stacked_are_matrices_of_their_own():
+    stacked = nnx.vmap(lambda rngs: jaxmodel.attention.Attention(CONFIG, rngs=rngs))(
+        nnx.Rngs(0).fork(split=3)
+    )
+    one, config = (
+        jax.tree.map(lambda x: x[1], stacked),
+        RunConfig(model=CONFIG, optimizer={"name": "muon"}),
+    )
+    together, alone = (
+        updates(train.make_optimizer(config, m), m, m, "model") for m in (stacked, one)
+    )
+    assert_close(together.q_proj.get_value()[1], alone.q_proj.get_value())
+
+
+def test_linens_parameters():
+    class Linen(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(3)(nnx.bridge.to_linen(jaxmodel.ssm.Mamba2, CONFIG, name="mixer")(x))
+
+    params = jax.eval_shape(Linen().init, jax.random.key(0), np.ones((1, 4, 16), np.float32))[
+        "params"
+    ]
+    mixer = Network().first
+    mask = linen.unbox(train.decay_mask([mixer])(params))
+    assert mask["Dense_0"] == {"kernel": True, "bias": False}
+    assert (mask["mixer"]["x_proj"], mask["mixer"]["x_conv_bias"]) == (True, False)
+    with pytest.raises(jaxmodel.InputError, match=r"no array 'mixer\."):
+        train.decay_mask(jaxmodel.moe.MoE(CONFIG, rngs=nnx.Rngs(0)))(params)
+
+
+def test_what_a_user_froze_stays_frozen_and_exact():
+    base = build(CONFIG.replace(pattern="--"), dtype="bfloat16", weight_dtype="float32")
+    model = base.with_tuning(Tuning(freeze=("layers.0.*", "embedding")))
+    before, batch = jax.device_get(dict(base.weights())), {"tokens": np.arange(8).reshape(2, 4)}
+    frozen = {name for name in before if name.startswith(("layers.0.", "embedding"))}
+    for name, weight in model.weights().items():
+        np.testing.assert_array_equal(weight, before[name])
+    gradients = jax.grad(jaxmodel.loss, has_aux=True)(model, batch)[0].weights()
+    assert {name for name, x in gradients.items() if not x.any()} == frozen
+    mask = train.trained_mask(model)(arrays_of(model))
+    assert {name for name in mask if not mask[name]} == frozen
+
+    config = RunConfig(model=model.config)
+    with pytest.raises(jaxmodel.InputError, match="not this model's"):
+        train.init_state(config.replace(lora={"rank": 2}), model=model)
+    with pytest.warns(jaxmodel.Notice, match="float32, not bfloat16"):
+        state = train.init_state(config, model=model)
+    after = train.make_train_step(config)(state, batch)[0].model.weights()
+    assert {name for name in before if (after[name] == before[name]).all()} == frozen
+    with pytest.raises(jaxmodel.InputError, match="matches no weight"):
+        jaxmodel.Stack(CONFIG, rngs=nnx.Rngs(0), tuning=Tuning(freeze=("meo.*",)))

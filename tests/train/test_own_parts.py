@@ -98,12 +98,10 @@ def test_a_line_search_gets_the_loss():
 
 def test_a_batch_of_ones_own_is_cut_into_microbatches():
     def regression(model, batch, key, **_):
-        return jnp.square(
-            model(inputs_embeds=batch["x"]).hidden.mean((1, 2)) - batch["y"]
-        ).mean(), {}
+        return jnp.square(model(inputs_embeds=batch[0]).hidden.mean((1, 2)) - batch[1]).mean(), {}
 
     config, rng = run_config("unused", accumulation=4), np.random.default_rng(0)
-    batch = {"x": rng.normal(size=(8, 5, 8)).astype(np.float32), "y": rng.normal(size=8)}
+    batch = rng.normal(size=(8, 5, 8)).astype(np.float32), rng.normal(size=8)
     want, gradients = jax.value_and_grad(lambda m: regression(m, batch, None)[0])(build(PLAIN))
     step = train.make_train_step(config, loss=regression)
     found = step(train.init_state(config, model=build(PLAIN)), batch)[1]
@@ -117,6 +115,7 @@ def test_a_batch_of_ones_own_is_cut_into_microbatches():
         (PLAIN, lambda model, batch: 0, "must have the form"),
         (PLAIN, "cross_entropy", "must have the form"),
         (PLAIN, lambda *x, **_: squares(*x)[0], "a scalar and a dict"),
+        (PLAIN, lambda *x, **_: (squares(*x)[0], {"more": {}}), "metric 'more'"),
         (NOISY, squares, "routers' loads"),
     ],
 )
@@ -126,3 +125,12 @@ def test_a_loss_that_cannot_serve_is_refused(model, loss, message):
         train.make_train_step(config, loss=loss).trace(
             train.abstract_state(config), train.abstract_batch(config)
         )
+
+
+def test_accumulation_changes_nothing_with_multi_token_prediction():
+    model = PLAIN.replace(pattern="-", dropout=0.0, mtp={"depth": 2, "loss_weight": 1.0})
+    batch = {"tokens": some_tokens(4, 8), "mask": np.arange(8) < np.array([[8], [8], [3], [2]])}
+    config = run_config("unused", model, accumulation=2)
+    step = train.make_train_step(config, loss=wrapped)
+    found = step(train.init_state(config, model=build(model)), batch)[1]
+    assert_close(found["loss"], jaxmodel.loss(build(model), batch)[0], 1e-6)
