@@ -84,7 +84,7 @@ class Arrays(Candidate):
     def _read(self, name: str, value: Any, layout: Layout) -> np.ndarray:
         want = self._recording.full_pass(layout)[name]
         self.dtypes.update(re.findall(r"b?float\d+", str(getattr(value, "dtype", "")).lower()))
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if "torch" in sys.modules and sys.modules["torch"].is_tensor(value):
             value = value.detach().cpu().float().numpy()
         try:
             array = np.array(value, np.float32).astype(want.dtype, copy=False)
