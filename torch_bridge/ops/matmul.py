@@ -9,12 +9,16 @@ quarter of the matrix apart. A thread then reads four long runs of memory, which
 prefetcher keeps up with, where BLAS would start a new short run for every output.
 """
 
+import functools
 import math
-from typing import NamedTuple, Self
+from collections.abc import Callable
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+
+Product = Callable[[Tensor], Tensor]
+"""A product with one weight, for rows of one shape and type. Its views are already made."""
 
 # Without AVX-512, PyTorch has a quick 16-bit kernel for a single row only.
 _HAS_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -42,46 +46,49 @@ def matmul(
     x: Float[Tensor, "*rows inputs"], weight: Float[Tensor, "inputs outputs"]
 ) -> Float[Tensor, "*rows outputs"]:
     """`x @ weight`, in the form that is fastest for this many rows and `to_fastest_layout`."""
-    if not x.is_cpu:
-        return x @ weight
+    return _fastest_product(x, weight)(x)
+
+
+def _fastest_product(x: Tensor, weight: Tensor) -> Product:
     inputs, outputs = weight.shape
     rows = x.numel() // inputs
-    if x.dtype != torch.float32:
-        if rows <= 2 or (_HAS_BFLOAT16 and x.dtype == torch.bfloat16):
-            return x @ weight
-        x32, blocks = x.float(), weight.split(max(_FLOAT32_BLOCK_SIZE // inputs, 256), 1)
-        return torch.cat([matmul(x32, block.float()).to(x.dtype) for block in blocks], -1)
-    if rows > _FEW_ROWS or inputs * outputs < _MIN_SIZE_FOR_BANDS:
-        return x @ weight
-    in_runs = _goes_in_runs(x, weight)
-    if remainder := _remainder(weight, _RUNS if in_runs else torch.get_num_threads()):
-        return torch.cat([matmul(x, weight[:, :-remainder]), x @ weight[:, -remainder:]], -1)
-    if in_runs:
-        return _InRuns.of(x, weight).multiply(x.contiguous())
-    product = torch.bmm(*_banded(x.reshape(rows, inputs), weight))
-    if rows > 1:
-        product = product.permute(2, 0, 1).contiguous()
-    return product.view(*x.shape[:-1], outputs)
+    if x.is_cpu and x.dtype != torch.float32:
+        if rows > 2 and not (_HAS_BFLOAT16 and x.dtype == torch.bfloat16):
+            return functools.partial(_in_float32, weight=weight)
+    elif x.is_cpu and 0 < rows <= _FEW_ROWS and inputs * outputs >= _MIN_SIZE_FOR_BANDS:
+        in_runs = rows <= _MAX_ROWS_FOR_RUNS and _suits_runs(weight)
+        if remainder := _remainder(weight, _RUNS if in_runs else torch.get_num_threads()):
+            most, rest = _fastest_product(x, weight[:, :-remainder]), weight[:, -remainder:]
+            return lambda x: torch.cat([most(x), x @ rest], -1)
+        return (_in_runs if in_runs else _in_bands)(weight, rows, (*x.shape[:-1], outputs))
+    return lambda x: x @ weight
 
 
-class _InRuns(NamedTuple):
-    """The views for the product of a weight, read in runs, with contiguous rows of one shape."""
+def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
+    x32, blocks = x.float(), weight.split(max(_FLOAT32_BLOCK_SIZE // len(weight), 256), 1)
+    return torch.cat([matmul(x32, block.float()).to(x.dtype) for block in blocks], -1)
 
-    weight: Tensor
-    shape: torch.Size
-    runs: Tensor
-    repeated_rows: tuple[tuple[int, ...], tuple[int, ...]]
-    result_shape: tuple[int, ...]
 
-    @classmethod
-    def of(cls, x: Tensor, weight: Tensor) -> Self:
-        runs, (inputs, outputs) = _runs(weight), weight.shape
-        repeated_rows = (len(runs), x.numel() // inputs, inputs), (0, inputs, 1)
-        return cls(weight, x.shape, runs, repeated_rows, (*x.shape[:-1], outputs))
+def _in_runs(weight: Tensor, rows: int, shape: tuple[int, ...]) -> Product:
+    runs, inputs = _runs(weight), len(weight)
+    repeated = (len(runs), rows, inputs), (0, inputs, 1)
 
-    def multiply(self, x: Tensor) -> Tensor:
-        product = torch.bmm(x.as_strided(*self.repeated_rows), self.runs)
-        return product.permute(1, 2, 0).contiguous().view(*self.result_shape)
+    def multiply(x: Tensor) -> Tensor:
+        product = torch.bmm(x.contiguous().as_strided(*repeated), runs)
+        return product.permute(1, 2, 0).contiguous().view(*shape)
+
+    return multiply
+
+
+def _in_bands(weight: Tensor, rows: int, shape: tuple[int, ...]) -> Product:
+    bands, inputs = _bands(weight), len(weight)
+    columns = (len(bands), inputs, rows), (0, 1, inputs)
+
+    def multiply(x: Tensor) -> Tensor:
+        product = torch.bmm(bands, x.contiguous().as_strided(*columns))
+        return (product.permute(2, 0, 1).contiguous() if rows > 1 else product).view(*shape)
+
+    return multiply
 
 
 class RepeatedMatmul:
@@ -92,17 +99,17 @@ class RepeatedMatmul:
     """
 
     def __init__(self) -> None:
-        self._last: _InRuns | None = None
+        self._last: tuple[Tensor, torch.Size, Product] | None = None
 
     def __call__(
         self, x: Float[Tensor, "*rows inputs"], weight: Float[Tensor, "inputs outputs"]
     ) -> Float[Tensor, "*rows outputs"]:
         last = self._last
-        if last and last.weight is weight and last.shape == x.shape and x.is_contiguous():
-            return last.multiply(x)
-        keeps = _goes_in_runs(x, weight) and not _remainder(weight, _RUNS)
-        last = self._last = _InRuns.of(x, weight) if keeps else None
-        return last.multiply(x.contiguous()) if last else matmul(x, weight)
+        if last and last[0] is weight and last[1] == x.shape:
+            return last[2](x)
+        product = _fastest_product(x, weight)
+        self._last = None if weight.requires_grad else (weight, x.shape, product)
+        return product(x)
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), ()
@@ -123,7 +130,8 @@ def cpu_grouped_matmul(
     if rows <= _FEW_ROWS * len(used) and inputs * outputs >= _MIN_SIZE_FOR_BANDS:
         if rows == len(used) and _suits_runs(weights):
             return _one_row_each(x.contiguous(), weights, used)
-        bands, columns = _banded(x, weights)
+        bands = _bands(weights)
+        columns = x.T.expand(bands.shape[1], inputs, -1)
         runs = zip(used, columns.split_with_sizes(sizes, 2), strict=True)
         products = [torch.bmm(bands[index], run).permute(2, 0, 1) for index, run in runs]
         return torch.cat(products).flatten(1)
@@ -134,24 +142,15 @@ def cpu_grouped_matmul(
     return y
 
 
-def _banded(
-    x: Float[Tensor, "rows inputs"], weight: Float[Tensor, "*each inputs outputs"]
-) -> tuple[Float[Tensor, "*each bands band inputs"], Float[Tensor, "bands inputs rows"]]:
-    """Views whose `bmm` is the transposed product."""
+def _bands(weight: Tensor) -> Float[Tensor, "*each bands band inputs"]:
     *each, inputs, outputs = weight.shape
-    bands = math.gcd(outputs, torch.get_num_threads())
-    return weight.mT.view(*each, bands, -1, inputs), x.T.expand(bands, inputs, -1)
+    return weight.mT.view(*each, math.gcd(outputs, torch.get_num_threads()), -1, inputs)
 
 
 def _remainder(weight: Float[Tensor, "inputs outputs"], parts: int) -> int:
     """How many outputs get a matmul of their own, so that the rest divide into equal parts."""
     outputs = weight.shape[1]
     return outputs % parts if outputs > parts and weight.numel() >= _MIN_SIZE_FOR_REMAINDER else 0
-
-
-def _goes_in_runs(x: Tensor, weight: Tensor) -> bool:
-    is_few = 0 < x.numel() <= _MAX_ROWS_FOR_RUNS * len(weight)
-    return is_few and x.is_cpu and x.dtype == torch.float32 and _suits_runs(weight)
 
 
 def _suits_runs(weight: Float[Tensor, "*each inputs outputs"]) -> bool:
