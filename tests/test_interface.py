@@ -22,7 +22,8 @@ SUBPACKAGES = ("jaxmodel.formats.megatron", "jaxmodel.formats.blackmamba")
 # How modules are put together, and what a new kind overrides. Later releases may change these.
 HOOKS = {
     *("add_arrays", "apply", "apply_and_commit", "arrays", "cache_specs", "choose_initializer"),
-    *("commit", "forward", "reset_rows", "state_specs", "updated_buffers"),
+    *("apply_recomputed", "buffers_after", "commit", "forward", "reset_rows", "state_specs"),
+    "updated_buffers",
 }
 HOOK_ARGUMENTS = {"self", "initializer", "branch", "prefixes"}
 
@@ -52,7 +53,7 @@ def describe(name, value):
     elif dataclasses.is_dataclass(value):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
     elif inspect.isclass(value):
-        hooks = HOOKS if issubclass(value, nnx.Module) else ()
+        hooks = HOOKS if issubclass(value, nnx.Module) else {"copy_deferred"}
         for member, function in inspect.getmembers(value, inspect.isroutine):
             public = not member.startswith("_") or member in ("__init__", "__call__")
             if public and member not in hooks and is_ours(function):

@@ -148,8 +148,8 @@ def _rows(owner: WeightedModule, name: str, ids: Tensor) -> Tensor:
     table, scales = owner.params[name], owner.params.get(scales_name(name))
     if scales is None:
         return F.embedding(ids, table)
-    values, scales = (x.index_select(0, ids.flatten()) for x in (table, scales))
-    return (int8.signed(values) * scales.unsqueeze(1)).view(*ids.shape, -1)
+    values, factors = (x.index_select(0, ids.flatten()) for x in (table, scales))
+    return (int8.signed(values) * factors.unsqueeze(1)).view(*ids.shape, -1)
 
 
 def as_floats(owner: WeightedModule, name: str) -> Tensor:
