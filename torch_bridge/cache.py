@@ -11,6 +11,7 @@ from jaxmodel.config import LayerConfig
 from jaxmodel.support.errors import InputError
 from jaxmodel.support.memory import host_memory, require_memory
 from torch_bridge.device import memory_errors
+from torch_bridge.ranks import Ranks
 
 State = dict[str, Tensor]
 """One branch's part of a cache. Every tensor has the batch as its first axis."""
@@ -23,6 +24,7 @@ class CachedLayer(Protocol):
 
     config: LayerConfig
     dtype: torch.dtype
+    ranks: Ranks
 
     def empty_states(self, batch_size: int, max_length: int) -> dict[str, State]:
         """The state of each branch, by its kind."""
@@ -60,7 +62,7 @@ class Cache:
             )
         with memory_errors(device, what, _MEMORY_ADVICE):
             self.states = [layer.empty_states(batch_size, max_length) for layer in layers]
-        self._layout = [(layer.config, layer.dtype) for layer in layers]
+        self._layout = _layout(layers)
         self.max_length = max_length
         self.most_tokens_kept = max(size.tokens for size in sizes)
         self.length, self.start, self.segment = (
@@ -71,7 +73,7 @@ class Cache:
         self.has_documents = False
 
     def check_layers(self, layers: Sequence[CachedLayer]) -> None:
-        if self._layout != [(layer.config, layer.dtype) for layer in layers]:
+        if self._layout != _layout(layers):
             raise InputError("the cache was made for other layers; use this model's init_cache")
 
     def lengths_after(self, counts: np.ndarray) -> np.ndarray:
@@ -85,6 +87,10 @@ class Cache:
                 "make it with a larger max_length"
             )
         return lengths
+
+
+def _layout(layers: Sequence[CachedLayer]) -> list[tuple]:
+    return [(x.config, x.dtype, x.ranks.index, x.ranks.count) for x in layers]
 
 
 class _StateSize(NamedTuple):

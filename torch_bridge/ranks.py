@@ -33,6 +33,14 @@ class Ranks:
             cls() if group is None else cls(dist.get_rank(group), dist.get_world_size(group), group)
         )
 
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self  # A copy of a model runs in the same processes.
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        if self.count > 1:
+            raise InputError("a model on several ranks cannot be pickled; keep its state_dict()")
+        return type(self), ()
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of the ranks' tensors, added in float32. It may overwrite `x`."""
         _require_no_gradient(x)

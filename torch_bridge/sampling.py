@@ -33,13 +33,13 @@ class Sampler:
     ) -> None:
         self._sampling, self._ranks = sampling, ranks
         self.tokens = torch.zeros(batch, 1, dtype=torch.int64, device=device)
-        self.total = torch.zeros((), device=device)
+        self.total = torch.zeros((), dtype=torch.float32, device=device)
         self._seen = None if seen is None else to_tensor(seen).to(device)
         self._stops = to_tensor(np.array(sampling.stop_tokens, np.int64)).to(device)
         self._stopped = torch.zeros(batch, 1, dtype=torch.bool, device=device)
         # Uniform numbers come from the host, so that a seed means the same on every device.
         self._random, self._draws_left = np.random.default_rng(sampling.seed), 0
-        self._draws = torch.empty(_DRAWS_AT_ONCE, batch, 1, device=device)
+        self._draws = torch.empty(_DRAWS_AT_ONCE, batch, 1, dtype=torch.float32, device=device)
         self._next_draw = torch.zeros(1, dtype=torch.int64, device=device)
 
     def prepare(self) -> None:

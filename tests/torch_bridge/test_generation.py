@@ -103,3 +103,16 @@ def test_filters_without_a_temperature_get_a_notice():
 def test_bad_requests(tokens, options, message):
     with pytest.raises(InputError, match=message):
         build("odd").generate(tokens, **options)
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float16])
+def test_sampling_does_not_depend_on_torchs_default_type(default):
+    """It would round the random numbers, and float16 cannot hold the sum of the logits."""
+    model, tokens = build("odd"), random_tokens(8, 2)
+    model.head_bias.add_(100)
+    want = model.generate(tokens, temperature=2.0)
+    torch.set_default_dtype(default)
+    try:
+        assert model.generate(tokens, temperature=2.0).equal(want)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,10 +1,12 @@
 """A model cut over several ranks."""
 
 import concurrent.futures
+import copy
 import dataclasses
 import functools
 import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -136,6 +138,37 @@ def test_what_stays_whole_is_named_and_what_cannot_work_is_refused(tmp_path):
         torch_bridge.save(model, tmp_path / "part")
     with pytest.raises(InputError, match="gradients do not cross ranks"):
         model.requires_grad_()(random_tokens(1, 3))
+    with pytest.raises(InputError, match="cannot be pickled"):
+        pickle.dumps(model)
+    with pytest.raises(InputError, match="use this model's init_cache"):
+        model([[1]], cache=build("hybrid").init_cache(1, 4))
+
+
+def test_a_copy_keeps_its_group_and_can_use_the_originals_cache():
+    def run(group=None):
+        model = build("hybrid", group=group)
+        return copy.deepcopy(model)([[1, 2]], cache=copy.deepcopy(model.init_cache(1, 2))).logits
+
+    for logits in on_ranks(2, run):
+        assert_close(logits, run(), 2e-5)
+
+
+@pytest.mark.parametrize("row", [0, -1])
+def test_int8_does_not_hide_a_nan_that_one_rank_holds(row):
+    stored = random_stored(CONFIGS["hybrid"].replace(pattern="-"))
+
+    def read(name):
+        weight = stored.read(name).copy()
+        if name.endswith("down"):
+            weight[row, 0] = np.nan
+        return weight
+
+    def run(group):
+        options = {"device": "cpu", "quantize": "int8", "group": group}
+        with pytest.raises(InputError, match="finite"):
+            Model.from_stored(StoredModel(stored.config, read), **options).generate([[1]])
+
+    on_ranks(2, run)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

@@ -12,7 +12,7 @@ from torch_bridge.switches import PREFILL_CHUNK
 def main(words: Sequence[str]) -> None:
     parser = Parser(
         "torch-bridge generate",
-        "Continue prompts in PyTorch. Under torchrun, the ranks share the experts.",
+        "Continue prompts in PyTorch. Under torchrun, the ranks share the model.",
         'torch-bridge generate tiny-model --prompt "The " --max-new-tokens 100',
     )
     generating.add_arguments(parser)

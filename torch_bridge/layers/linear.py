@@ -4,8 +4,9 @@ Only these know whether a weight is in int8, and whether the ranks each hold a p
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -125,6 +126,10 @@ class Linear(nn.Module):
         if self._bias is None:
             return y
         return y + zeroed(self._bias().index_select(0, rows.expert_ids), rows.foreign)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._matmul = RepeatedMatmul()  # It would keep the weight alive on the old device.
+        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         return ", ".join(self.names)

@@ -53,6 +53,7 @@ def quantize(
     step = max(_PIECE_SIZE * weight.shape[along] // weight.numel(), 1)
     pieces = weight.split(step, along)
     largest = torch.cat([piece.abs().amax(dims, keepdim=True).float() for piece in pieces], along)
+    largest.masked_fill_(largest.isnan(), torch.inf)  # The ranks' maximum may drop a NaN.
     limits = torch.finfo(dtype)
     scales = (over_ranks(largest) / _LARGEST).clamp(min=limits.tiny * limits.eps).to(dtype)
     divisors = scales.float().split(step, along)

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -40,6 +41,15 @@ def test_moving_and_replacing_weights():
         assert not model(random_tokens(1, 3)).logits.any()
         with pytest.raises(InputError, match="cannot be replaced"):
             model.layers[0].mamba2.x_proj = torch.nn.Parameter(torch.zeros(1))
+
+
+def test_moving_a_model_that_has_run_frees_its_old_memory():
+    model = build("hybrid")
+    model(random_tokens(1, 3))
+    old = [weakref.ref(weight.untyped_storage()) for weight in model.parameters()]
+    assert all(storage() is not None for storage in old)
+    model.to("meta")
+    assert all(storage() is None for storage in old)
 
 
 def test_joined_weights_are_stored_once():
