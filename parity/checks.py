@@ -41,7 +41,24 @@ class Check:
 
     @property
     def fails(self) -> bool:
-        return any((error or 0) > self.limits[name] for name, error in self.errors.items())
+        return any(map(self.fails_at, self.errors))
+
+    def fails_at(self, name: str) -> bool:
+        return (self.errors[name] or 0) > self.limits[name]
+
+
+def own_routing(config: ModelConfig, check: Check, candidate: Candidate) -> list[RoutingResult]:
+    """Without the routers whose input may have been wrong: their choices are an effect."""
+    inputs = {tap.name: tap.input or "" for tap in tap_points(config)}
+
+    def inherits(name: str) -> bool:
+        if f"{name}.".startswith(f"{candidate.start}."):
+            return False
+        if inputs[name] not in check.errors:
+            return check.fails
+        return not candidate.isolates and check.fails_at(inputs[name])
+
+    return [routing for routing in check.routing if not inherits(routing.name)]
 
 
 def run_pairs(recording: Recording, candidate: Candidate, layout: Layout) -> dict[str, Pair]:

@@ -10,10 +10,10 @@ from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats.stored import StoredModel
 from parity import coverage, metrics, notes
 from parity.candidate import Candidate
-from parity.checks import Check, Pair, check_pair, run_pairs
+from parity.checks import Check, Pair, check_pair, own_routing, run_pairs
 from parity.findings import ISOLATED_CHECKS, SettingDifference, TapResult, WeightDifference
 from parity.layouts import PLAIN, Layout
-from parity.limits import Limits, fixed_limits, measured_limits
+from parity.limits import Limits, fixed_limits, is_repeatable, measured_limits
 from parity.recording import Recording
 from parity.report import Report
 from parity.settings import setting_differences
@@ -106,18 +106,24 @@ def judge(
     fixed = plain_limits = fixed_limits(recording, floor, gaps)
     checks: dict[str, Check] = {}
     by_weight: list[WeightDifference] = []
+    repeatable = True
     layouts = list(dict.fromkeys(pair.layout for pair in pairs.values()))
     for layout in layouts:
         found, wrong = evaluate(layout, fixed)
         # Measuring takes many more runs and only raises limits, so a pass does not need it.
         exceeded = any(c.fails for c in found.values()) or any(g.fails for g in wrong)
         if exceeded and not tolerance and candidate.takes_noise:
-            own = {"alone": got(layout.name), "plain": {}, "gradients": {}}
+            own, grads = {"alone": got(layout.name), "plain": {}}, {}
             if layout is PLAIN:
-                own = {"alone": got("alone"), "plain": got("accumulated"), "gradients": gradients}
-            limits = measured_limits(recording, candidate, layout, coarsest, gaps, **own)
-            found, wrong = evaluate(layout, limits)
-            plain_limits = limits if layout is PLAIN else plain_limits
+                own, grads = {"alone": got("alone"), "plain": got("accumulated")}, gradients
+            if repeatable and not stored:
+                repeatable = is_repeatable(recording, candidate, layout, fixed, **own)
+            if repeatable:
+                limits = measured_limits(
+                    recording, candidate, layout, coarsest, gaps, **own, gradients=grads
+                )
+                found, wrong = evaluate(layout, limits)
+                plain_limits = limits if layout is PLAIN else plain_limits
         checks |= found
         by_weight += wrong
 
@@ -142,6 +148,7 @@ def judge(
         *notes.on_capacity(config, decodes="decoding" in checks),
         *notes.on_ties({name: c.judged for name, c in checks.items()}, grads=bool(gradients)),
         *notes.on_rounding(plain_limits, coarsest, coarsest if tolerance else computed),
+        *([] if repeatable else notes.on_unrepeatable(candidate.name)),
         *notes.on_hidden_routers(tapped, candidate.name, first, compared),
         *([] if tapped == config else ["Multi-token prediction was not compared."]),
         *candidate.notes(tokens.shape[1], failed=failed),
@@ -156,7 +163,7 @@ def judge(
         shape=tokens.shape,
         points=points,
         logits=None if logits is None else metrics.compare_logits(logits, full["logits"]),
-        experts=next(iter(checks.values())).routing,
+        experts=own_routing(tapped, next(iter(checks.values())), candidate),
         weights=weights,
         settings=_settings(recording, stored) if stored else [],
         gradients=by_weight,

@@ -51,6 +51,29 @@ def fixed_limits(recording: Recording, tolerance: float, gaps: Mapping[str, Gap]
     )
 
 
+def is_repeatable(
+    recording: Recording,
+    candidate: Candidate,
+    layout: Layout,
+    fixed: Limits,
+    *,
+    alone: Trace,
+    plain: Trace,
+) -> bool:
+    """Whether noise of size 0 gives these results again. A change would pass for rounding."""
+    tokens, full = recording.tokens, recording.full_pass(layout)
+    real = layout.real(tokens.shape)
+    with candidate.with_noise(0, 0):
+        for limits, inputs, want in ((fixed.alone, full, alone), (fixed.accumulated, None, plain)):
+            got = candidate.run(tokens, layout=layout, inputs=inputs) if want else {}
+            for name in limits.keys() & got.keys() & want.keys():
+                if (
+                    _finite(metrics.token_errors(got[name], want[name], real)) > limits[name]
+                ).any():
+                    return False
+    return True
+
+
 def measured_limits(
     recording: Recording,
     candidate: Candidate,

@@ -113,6 +113,13 @@ def on_rounding(limits: Limits, dtype: str, computed: str) -> Iterator[str]:
         )
 
 
+def on_unrepeatable(candidate: str) -> Iterator[str]:
+    yield (
+        f"No limits were measured, since {candidate} gave other results in a second run: it keeps "
+        "state, draws random numbers, or relies on a submodule changing its input in place."
+    )
+
+
 def on_what_did_not_run(recording: Recording, stored: StoredModel | None) -> Iterator[str]:
     config, length = recording.config, recording.tokens.shape[1]
     start = max((scaling.original_length for scaling in config.length_scalings), default=0)

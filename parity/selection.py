@@ -120,6 +120,8 @@ def choose_model(model: Any, stored: StoredModel, options: Options, default_dtyp
 
 def prepare_port(port: Any, config: ModelConfig, options: Options) -> Callable[[Recording], Choice]:
     """Check all that can be checked before JAX runs. The result takes JAX's recording."""
+    if isinstance(port, type):
+        raise InputError(f"{port.__name__} is a class; give an instance that holds the weights")
     options.refuse("with a port, which runs where it is", "device")
     if not is_transformers_model(port):
         options.refuse("with a port", "against")
@@ -143,8 +145,10 @@ def prepare_port(port: Any, config: ModelConfig, options: Options) -> Callable[[
 
     from parity.sides.hugging_face import Transformers
     from parity.sides.module import Module, find_places
-    from parity.sides.pytorch import dtypes_of
+    from parity.sides.pytorch import device_of, dtypes_of
 
+    if device_of(port).type == "meta":
+        raise InputError("the module is on the meta device; load its weights onto a real one first")
     if _finds_its_own_taps(port, options):
         live = Transformers(port, config, own_config=config, origin=", live")
         return lambda _: choice(live, dtypes_of(port))

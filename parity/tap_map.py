@@ -61,7 +61,11 @@ def resolve(
 def _place(key: str, value: object, modules: Mapping[str, object]) -> Submodule:
     if isinstance(value, str):
         return Submodule(value)
-    if isinstance(value, Submodule) and isinstance(value.name, str):
+    if isinstance(value, Submodule):
+        if not isinstance(value.name, str):
+            raise InputError(f"taps[{key!r}]: give Submodule a name, as in named_modules()")
+        if value.call is not None and not (isinstance(value.call, int) and value.call >= 0):
+            raise InputError(f"taps[{key!r}]: call= is a whole number from 0, not {value.call!r}")
         if not value.name and (value.input or value.call is not None):
             raise InputError(f"taps[{key!r}]: input= and call= need the name of a submodule")
         return value

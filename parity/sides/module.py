@@ -35,12 +35,25 @@ def _modules(module: nn.Module) -> dict[str, nn.Module]:
 def find_places(
     module: nn.Module, taps: "TapMap | None", config: ModelConfig, start: str | None
 ) -> dict[str, Submodule]:
-    """The map with its patterns expanded. By default a single layer's result is that layer's."""
-    places = resolve({} if taps is None else taps, config, _modules(module), start)
+    """The map with its patterns expanded.
+
+    With `start`, the module's result is by default that of the last layer that the map reaches.
+    """
+    modules = _modules(module)
+    places = resolve({} if taps is None else taps, config, modules, start)
     if taps is not None and not places:
         raise InputError("taps is empty; name a tap point, or leave it out to compare the result")
-    if start and start not in places and all(place.name for place in places.values()):
-        places[start] = Submodule("")
+    for name, place in places.items():
+        if place.name and isinstance(modules[place.name], torch.jit.ScriptModule):
+            raise InputError(
+                f"taps[{name!r}]: {place.name!r} is TorchScript, which takes no hooks; "
+                "give the module before it is scripted"
+            )
+    if start and all(place.name for place in places.values()):
+        last = [start, *places][-1].removesuffix(".experts")
+        if last in branch_taps(config) and last != start:
+            last = last.rpartition(".")[0]
+        places.setdefault(last, Submodule(""))
     return places
 
 
@@ -67,6 +80,7 @@ class Module(Candidate):
             also = hugging_face.accepted_arguments(module)
         self._arguments = Arguments(call, skip=2) if call else Arguments(module.forward, also=also)
         self._scaled: dict[str, None] = {}
+        self._has_logits, self._why_no_logits = False, ""
 
     def describe(self) -> str:
         dtypes = " and ".join(sorted(dtypes_of(self._module))) or "no weights"
@@ -85,10 +99,14 @@ class Module(Candidate):
         """On the mapped submodules, and on the blocks in its lists, which may not be mapped."""
         lists = [one for one in self._modules.values() if isinstance(one, nn.ModuleList)]
         mapped = [self._modules[place.name] for place in self._places.values()]
-        return with_noise(dict.fromkeys([*mapped, *(x for one in lists for x in one)]), size, seed)
+        found = dict.fromkeys([*mapped, *(x for one in lists for x in one)])
+        hookable = [one for one in found if not isinstance(one, torch.jit.ScriptModule | None)]
+        return with_noise(hookable, size, seed)
 
     def notes(self, length: int, *, failed: set[str]) -> list[str]:
         notes = [f"{self.name} ran without a cache, so its decoding was not compared."]
+        if self._why_no_logits:
+            notes.append(f"The logits were not compared: {self._why_no_logits}.")
         if self._scaled:
             more = f" and {len(self._scaled) - 1} more" if len(self._scaled) > 1 else ""
             notes.append(
@@ -113,14 +131,15 @@ class Module(Candidate):
                 if self._places[name].name:
                     probe.attach(self._modules[self._places[name].name])
             result = self._forward(tokens, layout)
-        for name, probe in probes.items():
-            if not self._places[name].name:
-                probe.read(result)
+            # Read before the buffers are put back, since the result may be one.
+            for name, probe in probes.items():
+                if not self._places[name].name:
+                    probe.read(result)
+            whole = self.start is None and all(place.name for place in self._places.values())
+            logits = self._logits(result, layout) if whole and "logits" not in probes else {}
         trace = {name: x for name, probe in probes.items() if (x := probe.value()) is not None}
         self._scaled |= dict.fromkeys(name for name, probe in probes.items() if probe.scaled)
-        if self.start is None and all(place.name for place in self._places.values()):
-            trace = self._logits(result, layout) | trace
-        return trace
+        return logits | trace
 
     def _logits(self, result: Any, layout: Layout) -> Trace:
         """The module's result, if it has the shape of logits."""
@@ -130,12 +149,20 @@ class Module(Candidate):
         try:
             logits = probe.value()
         except InputError:
-            if self._places:
-                return {}
-            raise InputError(
-                f"{self.name} returns no logits of the shape {want.shape}, so nothing can be "
-                "compared; name its submodules with taps=, or say which layer= it is"
-            ) from None
+            why = f"{self.name} returns no logits of the shape {want.shape}"
+            why += probe.seen and f", but {probe.seen}"
+            if self._has_logits:
+                raise InputError(
+                    f"in the {layout.name} run, {why}; give a call= that returns them in every run"
+                ) from None
+            if not self._places:
+                raise InputError(
+                    f"{why}, so nothing can be compared; name its submodules with taps=, "
+                    "or say which layer= it is"
+                ) from None
+            self._why_no_logits = f"{why}; a call= can return them"
+            return {}
+        self._has_logits = True
         return {} if logits is None else {"logits": logits}
 
     def _probes(self, layout: Layout, *, replace: bool) -> dict[str, Probe]:

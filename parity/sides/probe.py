@@ -114,6 +114,11 @@ class Probe:
         return view
 
     @property
+    def seen(self) -> str:
+        """The shapes that it was offered."""
+        return ", ".join(map(str, self._seen))
+
+    @property
     def _where(self) -> str:
         owner = repr(self._place.name) if self._place.name else "the module"
         return f"the {'input' if self._place.input else 'result'} of {owner}"
@@ -136,7 +141,7 @@ class Probe:
             kind = "integers" if self._integers else "floats"
             raise InputError(
                 f"taps[{self._name!r}] needs {kind} of the shape {self._want.shape}, and "
-                f"{self._where} has {', '.join(map(str, self._seen)) or 'none'}; name another"
+                f"{self._where} has {self.seen or 'none'}; name another"
             )
         if calls is not None and self._calls > calls:
             raise InputError(

@@ -91,7 +91,12 @@ def borrowed(module: nn.Module) -> Iterator[None]:
     modules = list(module.modules())
     held = [value for one in modules for value in (vars(one), *vars(one).values())]
     containers = [(value, _contents(value)) for value in held if isinstance(value, dict | list)]
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    # A cache is often a plain attribute, and not a buffer.
+    tensors = [*module.buffers(), *(value for value in held if isinstance(value, Tensor))]
+    buffers = [
+        (x, x.detach().clone()) for x in tensors if x.layout == torch.strided and not x.is_meta
+    ]
+    modes = [one.training for one in modules]  # A scripted module keeps its own outside `vars`.
     device = device_of(module)
     devices = [] if device.type == "cpu" else [device]
     try:
@@ -100,6 +105,8 @@ def borrowed(module: nn.Module) -> Iterator[None]:
         with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
             yield
     finally:
+        for one, mode in zip(modules, modes, strict=True):
+            one.training = mode
         for container, contents in containers:
             if [*map(id, _contents(container))] != [*map(id, contents)]:
                 container.clear()

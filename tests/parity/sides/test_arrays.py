@@ -25,6 +25,17 @@ def replay(arrays, **options):
     return parity.replay(with_layouts(), arrays, **options)
 
 
+def test_a_router_is_blamed_only_if_its_input_was_right():
+    def first_fault(weight):
+        out = twin(with_weights(model(), {weight: np.negative}))(with_layouts().tokens, taps=True)
+        return replay(
+            {name: out.aux[name] for name in (*NAMES, "layers.2.moe.experts")}
+        ).first_fault
+
+    assert first_fault("layers.0.mamba2.out_proj").name == "layers.0"
+    assert first_fault("layers.2.moe.router")[1:3] == ("layers.2.moe", "experts")
+
+
 def test_the_input_can_be_had_without_running_jax():
     np.testing.assert_equal(parity.make_inputs(model(), seq_len=21), with_layouts().inputs)
 

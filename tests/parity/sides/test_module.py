@@ -1,5 +1,6 @@
 """Any `nn.Module` against a stored recording, so that little compiles."""
 
+import itertools
 import json
 
 import numpy as np
@@ -23,7 +24,7 @@ from tests.parity.models import (
     with_layouts,
     with_weights,
 )
-from tests.parity.ports import AWKWARD, TAPS, Block, Port, SeqFirst
+from tests.parity.ports import AWKWARD, TAPS, Block, InPlace, Port, SeqFirst
 
 ISOLATED = ("alone", "padded", "packed")
 FAULTY = with_weights(model(), {"layers.1.attention.out_proj": nudged})
@@ -170,10 +171,12 @@ class Stateful(Block):
         super().__init__(layer)
         self.dropout, self.seen = nn.Dropout(0.5), []
         self.register_buffer("calls", torch.zeros(()))
+        self.cache = torch.zeros(())
 
     def forward(self, x, **layout):
         self.seen.append(len(x))
-        self.last = y = self.dropout(self.layer(x, **layout)) + self.calls
+        self.last = y = self.dropout(self.layer(x, **layout)) + self.calls + self.cache
+        self.cache += 1
         self.calls += 1 + torch.rand(())
         return y
 
@@ -186,7 +189,7 @@ def test_the_module_is_left_as_it_was_found(crashes):
             for m in port.modules()
         ]
         values = [x.tolist() for x in (*port.state_dict().values(), torch.get_rng_state())]
-        return held, values, [list(block.seen) for block in port.blocks]
+        return held, values, [[*block.seen, block.cache.item()] for block in port.blocks]
 
     port = Port(Stateful, FAULTY).train()
     port.blocks[2].eval()
@@ -205,6 +208,51 @@ def test_a_dropout_that_ignores_the_mode_does_not_pass_for_rounding():
     port = Port()
     port.blocks[0].register_forward_hook(lambda _, __, y: y + 1e-3 * torch.randn_like(y))
     assert not replay(port, taps=None, tolerance=None).passed
+
+
+class Drifting(Block):
+    """Its state is where parity cannot put it back."""
+
+    def __init__(self, layer):
+        super().__init__(layer)
+        self.calls = itertools.count()
+
+    def forward(self, x, **layout):
+        return self.layer(x, **layout) + 0.05 * next(self.calls)
+
+
+@pytest.mark.parametrize("block", [InPlace, Drifting])
+def test_a_change_between_runs_does_not_pass_for_rounding(block):
+    report = replay(Port(block, FAULTY), taps={"layers.4": "blocks.4"}, tolerance=None)
+    assert report.first_fault[:3] == (4, "layers.4", "alone")
+    assert "No limits were measured" in str(report)
+
+
+def test_a_port_that_repeats_itself_has_its_limits_measured():
+    report = replay(Port(stored=FAULTY), tolerance=None)
+    assert "No limits were measured" not in str(report)
+
+
+def test_logits_of_another_shape_are_not_dropped_in_silence():
+    report = replay(Port(), call=lambda port, x: nn.functional.pad(port(x), (0, 9)))
+    assert "no logits of the shape (2, 21, 23), but (2, 21, 32)" in str(report)
+    with pytest.raises(InputError, match="in the padded run, Port returns no logits"):
+        replay(Port(), call=lambda port, x, mask=None: port(x) if mask is None else port(x)[mask])
+
+
+def test_a_router_is_not_blamed_for_an_unmapped_layer():
+    port = Port(stored=FAULTY)
+    port.router = nn.Identity()
+    other = torch.tensor((with_layouts().runs["full"]["layers.2.moe.experts"] + 2) % 4)
+
+    def call(port, tokens):
+        port.router(other)
+        return port(tokens)
+
+    taps = {"layers.2.moe.experts": "router", "layers.4": "blocks.4"}
+    assert "here or in embedding to layers.3" in replay(port, taps=taps, call=call).verdict
+    report = replay(port, taps=taps | {"layers.1": "blocks.1"}, call=call)
+    assert (report.first_fault.name, bool(report.experts[0].faults)) == ("layers.1", True)
 
 
 def test_the_tolerance_follows_the_modules_type():
@@ -231,6 +279,12 @@ def test_a_block_of_two_layers():
     options = {"layer": "layers.0", "taps": {"layers.1": ""}}
     assert replay(block(model()), **options).passed
     assert "here or in layers.0 " in replay(block(FAULTY), **options).verdict
+    for taps in (
+        {"layers.1": "1"},
+        {"layers.0.mamba2": "0.mamba2", "layers.1.attention": "1.attention"},
+    ):
+        report = replay(block(model()), layer="layers.0", taps=taps)
+        assert (report.passed, report.points[-1].name) == (True, "layers.1")
 
 
 class Mlp(nn.Module):
@@ -252,6 +306,21 @@ def test_a_single_branch_gets_its_input_after_the_norm():
     assert report.first_fault[:3] == (3, name, "alone")
     with pytest.raises(InputError, match="record again"):
         parity.replay(recording(), Mlp(model(), name), layer=name)
+
+
+def test_a_result_that_is_a_buffer():
+    mlp = Mlp(model(), "layers.3.mlp")
+    mlp.register_buffer("out", torch.zeros(2, 21, 8))
+    assert replay(mlp, taps=None, layer="layers.3.mlp", call=lambda m, x: m.out.copy_(m(x))).passed
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module():
+    scripted = torch.jit.script(nn.Linear(8, 8))
+    assert not replay(scripted, taps=None, layer="layers.1", tolerance=None).passed
+    assert scripted.training
+    with pytest.raises(InputError, match="takes no hooks"):
+        replay(nn.Sequential(scripted), taps={"layers.1": "0"}, layer="layers.1")
 
 
 def test_a_branch_with_scales_behind_a_zero_centred_layer_norm():
@@ -280,6 +349,8 @@ def test_a_branch_with_scales_behind_a_zero_centred_layer_norm():
         ({"taps": {"layers.1": nn.Identity()}}, "must be a submodule"),
         ({"taps": {"layers.1": Submodule("blocks.1", item=2)}}, "has no item 2"),
         ({"taps": {"logits": "norm"}}, r"needs floats of the shape \(2, 21, 23\)"),
+        ({"taps": {"layers.1": Submodule("blocks.1", call=-1)}}, "whole number from 0"),
+        ({"taps": {"layers.1": Submodule(nn.Identity())}}, "give Submodule a name"),
         ({"taps": {}}, "taps is empty"),
         ({"taps": ["layers.1"]}, "taps must map"),
         ({"taps": None, "call": lambda port, x: port.embed(x)}, "nothing can be compared"),
@@ -298,6 +369,8 @@ def test_bad_pairs_are_refused_before_jax_runs(monkeypatch):
     monkeypatch.delattr("parity.api._record")
     for models, options, message in [
         ((Port(), model()), {}, "a port goes second"),
+        ((model(), Port), {}, "is a class"),
+        ((model(), nn.Linear(8, 8, device="meta")), {}, "meta device"),
         ((model(), Port()), {"grads": True}, "bridge only"),
         ((model(), Port()), {"taps": {"layers.7": "norm"}}, "no tap point"),
         ((model(),), {"taps": TAPS}, "taps has no effect"),
