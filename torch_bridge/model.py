@@ -103,7 +103,11 @@ class Model(Stack):
         # HCCL connects at the first collective of each kind, and soon gives up on a late rank. So
         # the ranks connect before they load, and wait for the slowest over that connection.
         ranks.barrier(source.device)
-        with memory_errors(source.device, "the weights", _MEMORY_ADVICE):
+        # The weights outlive a caller's inference mode, and views of them need a version counter.
+        with (
+            memory_errors(source.device, "the weights", _MEMORY_ADVICE),
+            torch.inference_mode(False),
+        ):
             model = cls(source)
         ranks.barrier(source.device)
         return model

@@ -161,3 +161,17 @@ def test_smollm2_keeps_its_perplexity(request):
     ids = Tokenizer(models[0].assets).encode(text.read_text())[:1025]
     floats, quantized = (torch_bridge.perplexity(model, ids).perplexity for model in models)
     assert quantized == pytest.approx(floats, rel=0.02)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("name", ["hybrid", "odd"])
+def test_a_model_made_under_inference_mode_works_in_and_out_of_it(name, quantize):
+    tokens = random_tokens(2, 5)
+    want = build(name, quantize=quantize).generate(tokens)
+    with torch.inference_mode():
+        loaded = build(name, quantize=quantize)
+        models = [loaded, build(name, quantize=quantize).to("cpu"), copy.deepcopy(loaded)]
+        assert all(torch.equal(model.generate(tokens), want) for model in models)
+    for model in models:
+        assert torch.equal(model.generate(tokens), want)
+        assert torch.equal(model(tokens).logits, loaded(tokens).logits)

@@ -122,7 +122,8 @@ class JoinedWeights:
 
     def join(self, dtype: torch.dtype | None = None) -> None:
         """Make the parameters views of one tensor: with `dtype`, a new one of that type."""
-        with torch.inference_mode(False), torch.no_grad():
+        # A copy that was made in inference mode has parameters that take no other kind of data.
+        with torch.inference_mode(self._parts[0].is_inference()), torch.no_grad():
             whole = self._concatenated().detach() if dtype is None else self._copied(dtype)
             if not whole.is_floating_point():
                 whole = to_int8_layout(whole)

@@ -18,10 +18,11 @@ from torch import Tensor
 
 from torch_bridge.ops import experts, pages
 from torch_bridge.ops.elementwise import cast
+from torch_bridge.ops.processor import IS_XEON
 
 _OFFSET, _ROW_END = 128, 8
 # The kernel walks along all the rows of a bag at once, and a core prefetches only so many streams.
-_BAG = 16
+_BAG = 32 if IS_XEON else 16
 _FEW_ROWS = 4  # For more, it is cheaper to convert the weights to floats.
 _BLOCK_SIZE = 2**21  # Of a float32 temporary, so that it stays in the cache.
 

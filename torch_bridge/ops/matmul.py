@@ -7,6 +7,9 @@ its outputs split into one band for each thread.
 Up to three rows are quicker still as a batch of tiny products, each with four outputs that lie a
 quarter of the matrix apart. A thread then reads four long runs of memory, which the CPU's
 prefetcher keeps up with, where BLAS would start a new short run for every output.
+
+MKL's AVX-512 kernels, which it gives only to Intel's CPUs, shift these limits. They stream the
+weight by themselves for up to three rows, and keep tiny products quick for up to fifteen.
 """
 
 import functools
@@ -17,14 +20,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torch_bridge.ops.processor import HAS_AVX512, IS_XEON
+
 Product = Callable[[Tensor], Tensor]
 """A product with one weight, for rows of one shape and type. Its views are already made."""
 
 # Without AVX-512, PyTorch has a quick 16-bit kernel for a single row only.
-_HAS_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_HAS_BFLOAT16 = HAS_AVX512
 # Only MKL does a batch of tiny products in one call.
 _HAS_BATCHED_BLAS = torch.backends.mkl.is_available()
-_RUNS, _MAX_ROWS_FOR_RUNS = 4, 3
+_RUNS = 4
+_MAX_STREAMED_ROWS, _MAX_ROWS_FOR_RUNS = (3, 15) if _HAS_BATCHED_BLAS and IS_XEON else (0, 3)
 _MIN_INPUTS_FOR_RUNS = 512
 _FLOAT32_BLOCK_SIZE = 2**20
 _FEW_ROWS = 32
@@ -55,7 +61,7 @@ def _fastest_product(x: Tensor, weight: Tensor) -> Product:
     if x.is_cpu and x.dtype != torch.float32:
         if rows > 2 and not (_HAS_BFLOAT16 and x.dtype == torch.bfloat16):
             return functools.partial(_in_float32, weight=weight)
-    elif x.is_cpu and 0 < rows <= _FEW_ROWS and inputs * outputs >= _MIN_SIZE_FOR_BANDS:
+    elif x.is_cpu and _MAX_STREAMED_ROWS < rows <= _FEW_ROWS and _is_large(weight):
         in_runs = rows <= _MAX_ROWS_FOR_RUNS and _suits_runs(weight)
         if remainder := _remainder(weight, _RUNS if in_runs else torch.get_num_threads()):
             most, rest = _fastest_product(x, weight[:, :-remainder]), weight[:, -remainder:]
@@ -123,11 +129,13 @@ def cpu_grouped_matmul(
     """Each expert's `counts` rows times that expert's matrix."""
     used = [index for index, count in enumerate(counts) if count]
     sizes = [counts[index] for index in used]
-    if x.dtype != torch.float32 or x.requires_grad or weights.requires_grad:
+    (rows, inputs), outputs = x.shape, weights.shape[2]
+    few = max(sizes) > _MAX_STREAMED_ROWS and rows <= _FEW_ROWS * len(used) and _is_large(weights)
+    is_plain = x.dtype == torch.float32 and not (x.requires_grad or weights.requires_grad)
+    if not is_plain or (few and _MAX_STREAMED_ROWS and _suits_runs(weights)):
         runs = zip(used, x.split_with_sizes(sizes), strict=True)
         return torch.cat([matmul(run, weights[index]) for index, run in runs])
-    (rows, inputs), outputs = x.shape, weights.shape[2]
-    if rows <= _FEW_ROWS * len(used) and inputs * outputs >= _MIN_SIZE_FOR_BANDS:
+    if few:
         if rows == len(used) and _suits_runs(weights):
             return _one_row_each(x.contiguous(), weights, used)
         bands = _bands(weights)
@@ -153,9 +161,12 @@ def _remainder(weight: Float[Tensor, "inputs outputs"], parts: int) -> int:
     return outputs % parts if outputs > parts and weight.numel() >= _MIN_SIZE_FOR_REMAINDER else 0
 
 
+def _is_large(weight: Float[Tensor, "*each inputs outputs"]) -> bool:
+    return weight.shape[-2] * weight.shape[-1] >= _MIN_SIZE_FOR_BANDS
+
+
 def _suits_runs(weight: Float[Tensor, "*each inputs outputs"]) -> bool:
-    inputs, outputs = weight.shape[-2:]
-    is_large = inputs >= _MIN_INPUTS_FOR_RUNS and inputs * outputs >= _MIN_SIZE_FOR_BANDS
+    is_large = weight.shape[-2] >= _MIN_INPUTS_FOR_RUNS and _is_large(weight)
     return _HAS_BATCHED_BLAS and is_large and weight.stride(-2) == 1 and not weight.requires_grad
 
 

@@ -16,6 +16,12 @@ def threads(request, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=[(0, 3), (3, 15)], ids=["any", "xeon"], autouse=True)
+def _limits(request, monkeypatch):
+    for name, rows in zip(("_MAX_STREAMED_ROWS", "_MAX_ROWS_FOR_RUNS"), request.param, strict=True):
+        monkeypatch.setattr(f"torch_bridge.ops.matmul.{name}", rows)
+
+
 def assert_rounded(got, want):
     assert_close(got.detach().double(), want.detach(), max(torch.finfo(got.dtype).eps, 1e-5))
 
@@ -34,6 +40,7 @@ def assert_rounded(got, want):
         (2, 515, 130),
         (3, 513, 129),
         (1, 4100, 603),
+        (15, 515, 130),
     ],
 )
 def test_any_order_and_blocking_gives_the_rounded_product(dtype, rows, inputs, outputs):
