@@ -144,7 +144,8 @@ def test_smollm2_generates():
     tokens = assert_generates_the_cpus_tokens(npu, cpu, prompts)
     assert "Paris" in tokenizer.decode(tokens[0].tolist())
     assert fused_operators(npu) == {
-        *("rms_norm", "add_rms_norm", "rotary", "swiglu", "prefill_attention", "decode_attention")
+        *("rms_norm", "add_rms_norm", "rotary", "swiglu", "prefill_attention", "decode_attention"),
+        "write_cache",
     }
     assert_steps_never_wait(npu, prompts)
 
