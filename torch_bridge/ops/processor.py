@@ -4,6 +4,5 @@ import torch
 
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # An older PyTorch does not tell the name, and gets the forms that suit any CPU.
-IS_XEON = HAS_AVX512 and "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get(
-    "cpu_name", ""
-)
+_CAPABILITIES = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+IS_XEON = HAS_AVX512 and "Intel" in _CAPABILITIES.get("cpu_name", "")
