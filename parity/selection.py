@@ -20,6 +20,7 @@ from parity.recording import Recording
 from parity.sides.arrays import Arrays, require_known_names
 from parity.tap_map import TapMap
 from parity.taps import require_start
+from torch_bridge.device import choose_device, import_torch, usable_device
 from torch_bridge.switches import QUANTIZATIONS
 
 _DTYPES = ("float32", "float16", "bfloat16")
@@ -91,9 +92,9 @@ def _finds_its_own_taps(port: Any, options: Options) -> bool:
 
 def choose_model(model: Any, stored: StoredModel, options: Options, default_dtype: str) -> Choice:
     """The bridge or transformers, on weights that we can read."""
+    import_torch()  # It names a missing extra, and copes with a torch_npu that has no CANN.
     from parity.sides.bridge import Bridge
     from parity.sides.hugging_face import Transformers
-    from torch_bridge.device import choose_device, usable_device
     from torch_bridge.model import Model
 
     options.refuse("with a model folder or a whole torch_bridge.Model", *_OF_PORTS)

@@ -3,6 +3,8 @@
 import dataclasses
 import html.parser
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -117,3 +119,10 @@ def test_two_different_models_are_refused():
     other = dataclasses.replace(model(), config=config.replace(layers=config.stack[::-1]))
     with pytest.raises(InputError, match=r"layer 1 \(attention and mamba1\+mlp\)"):
         parity.compare(model(), other)
+
+
+def test_without_pytorch_the_error_names_the_extra():
+    code = "import sys; sys.modules['torch'] = None; from parity.cli import main; sys.exit(main())"
+    done = subprocess.run([sys.executable, "-c", code, str(MODEL)], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "'torch' extra" in done.stderr
