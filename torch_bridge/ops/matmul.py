@@ -25,8 +25,6 @@ from torch_bridge.ops.processor import HAS_AVX512, IS_XEON
 Product = Callable[[Tensor], Tensor]
 """A product with one weight, for rows of one shape and type. Its views are already made."""
 
-# Without AVX-512, PyTorch has a quick 16-bit kernel for a single row only.
-_HAS_BFLOAT16 = HAS_AVX512
 # Only MKL does a batch of tiny products in one call.
 _HAS_BATCHED_BLAS = torch.backends.mkl.is_available()
 _RUNS = 4
@@ -59,7 +57,8 @@ def _fastest_product(x: Tensor, weight: Tensor) -> Product:
     inputs, outputs = weight.shape
     rows = x.numel() // inputs
     if x.is_cpu and x.dtype != torch.float32:
-        if rows > 2 and not (_HAS_BFLOAT16 and x.dtype == torch.bfloat16):
+        # Without AVX-512, PyTorch has a quick 16-bit kernel for a single row only.
+        if rows > 2 and not (HAS_AVX512 and x.dtype == torch.bfloat16):
             return functools.partial(_in_float32, weight=weight)
     elif x.is_cpu and _MAX_STREAMED_ROWS < rows <= _FEW_ROWS and _is_large(weight):
         in_runs = rows <= _MAX_ROWS_FOR_RUNS and _suits_runs(weight)
@@ -129,13 +128,12 @@ def cpu_grouped_matmul(
     """Each expert's `counts` rows times that expert's matrix."""
     used = [index for index, count in enumerate(counts) if count]
     sizes = [counts[index] for index in used]
+    if x.dtype != torch.float32 or x.requires_grad or weights.requires_grad:
+        return _expert_by_expert(x, weights, used, sizes)
     (rows, inputs), outputs = x.shape, weights.shape[2]
-    few = max(sizes) > _MAX_STREAMED_ROWS and rows <= _FEW_ROWS * len(used) and _is_large(weights)
-    is_plain = x.dtype == torch.float32 and not (x.requires_grad or weights.requires_grad)
-    if not is_plain or (few and _MAX_STREAMED_ROWS and _suits_runs(weights)):
-        runs = zip(used, x.split_with_sizes(sizes), strict=True)
-        return torch.cat([matmul(run, weights[index]) for index, run in runs])
-    if few:
+    if max(sizes) > _MAX_STREAMED_ROWS and rows <= _FEW_ROWS * len(used) and _is_large(weights):
+        if _MAX_STREAMED_ROWS > 0 and _suits_runs(weights):  # Then bands are slowest for few rows.
+            return _expert_by_expert(x, weights, used, sizes)
         if rows == len(used) and _suits_runs(weights):
             return _one_row_each(x.contiguous(), weights, used)
         bands = _bands(weights)
@@ -148,6 +146,12 @@ def cpu_grouped_matmul(
     for index, run, out in runs_and_outputs:
         torch.mm(run, weights[index], out=out)
     return y
+
+
+def _expert_by_expert(x: Tensor, weights: Tensor, used: list[int], sizes: list[int]) -> Tensor:
+    """Each expert in the form that `matmul` chooses for its rows."""
+    runs = zip(used, x.split_with_sizes(sizes), strict=True)
+    return torch.cat([matmul(run, weights[index]) for index, run in runs])
 
 
 def _bands(weight: Tensor) -> Float[Tensor, "*each bands band inputs"]:
