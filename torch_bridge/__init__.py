@@ -10,12 +10,19 @@ from torch_bridge.device import import_torch
 
 if TYPE_CHECKING:
     from torch_bridge.checkpoint import load, save
+    from torch_bridge.engine import Engine
     from torch_bridge.evaluation import perplexity
     from torch_bridge.model import Model
 else:
     _lookup = lazy_names(
         __name__,
-        {"Model": "model", "load": "checkpoint", "perplexity": "evaluation", "save": "checkpoint"},
+        {
+            "Engine": "engine",
+            "Model": "model",
+            "load": "checkpoint",
+            "perplexity": "evaluation",
+            "save": "checkpoint",
+        },
     )
 
     def __getattr__(name: str) -> object:
@@ -24,4 +31,4 @@ else:
         return _lookup(name)
 
 
-__all__ = ["Model", "load", "perplexity", "save"]
+__all__ = ["Engine", "Model", "load", "perplexity", "save"]

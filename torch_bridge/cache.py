@@ -1,5 +1,6 @@
 """The decoding cache."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -14,7 +15,7 @@ from torch_bridge.device import memory_errors
 from torch_bridge.ranks import Ranks
 
 State = dict[str, Tensor]
-"""One branch's part of a cache. Every tensor has the batch as its first axis."""
+"""One branch's part of a cache. A tensor's axes are the batch and then, if it grows, time."""
 
 _MEMORY_ADVICE = "ask for fewer tokens or rows"
 
@@ -71,6 +72,33 @@ class Cache:
         self.rope_lengths: Tensor | None = None
         self.host_length = np.zeros(batch_size, np.int64)
         self.has_documents = False
+        self._grows = [grows for size in sizes for grows in size.grows]
+
+    def rows(self, start: int, stop: int) -> "Cache":
+        """Some rows as a cache of their own, in this one's memory."""
+        view, part = copy.copy(self), slice(start, stop)
+        view.states = [
+            {kind: {name: x[part] for name, x in state.items()} for kind, state in layer.items()}
+            for layer in self.states
+        ]
+        view.length, view.start, view.segment = (x[part] for x in self._counters)
+        view.rope_lengths = None if self.rope_lengths is None else self.rope_lengths[part]
+        view.host_length = self.host_length[part]
+        return view
+
+    def tensors_of(self, row: int, tokens: int) -> list[Tensor]:
+        """Views of all that a row holds on the device, if no more than `tokens` were written."""
+        tensors = (x for layer in self.states for state in layer.values() for x in state.values())
+        views = [x[row] for x in (*self._counters, self.rope_lengths) if x is not None]
+        for x, grows in zip(tensors, self._grows, strict=True):
+            views.append(x[row, :tokens] if grows else x[row])
+            if grows and tokens < x.shape[1] <= self.max_length:
+                views.append(x[row, -1])  # A window's spare slot takes padding at any length.
+        return views
+
+    @property
+    def _counters(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.length, self.start, self.segment
 
     def check_layers(self, layers: Sequence[CachedLayer]) -> None:
         if self._layout != _layout(layers):
@@ -96,6 +124,7 @@ def _layout(layers: Sequence[CachedLayer]) -> list[tuple]:
 class _StateSize(NamedTuple):
     row_bytes: int
     tokens: int
+    grows: list[bool]
 
 
 def _state_sizes(layer: CachedLayer, max_length: int) -> Iterator[_StateSize]:
@@ -104,4 +133,6 @@ def _state_sizes(layer: CachedLayer, max_length: int) -> Iterator[_StateSize]:
     for branch in layer.config.branches:
         one, two = (sum(x.nbytes for x in states[branch.kind].values()) for states in (short, long))
         tokens = branch.cached_tokens(max_length) if two > one else 1
-        yield _StateSize(one + (two - one) * (tokens - 1), tokens)
+        pairs = zip(short[branch.kind].values(), long[branch.kind].values(), strict=True)
+        grows = [first.shape != second.shape for first, second in pairs]
+        yield _StateSize(one + (two - one) * (tokens - 1), tokens, grows)

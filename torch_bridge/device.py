@@ -83,13 +83,18 @@ def usable_device(name: "str | torch.device") -> "torch.device":
 
 @contextlib.contextmanager
 def memory_errors(device: "torch.device", what: str, fix: str) -> Iterator[None]:
-    """Turn a failed allocation into one line. Only on CUDA does it always have its own class."""
+    """Turn a failed allocation into one line."""
     try:
         yield
     except RuntimeError as error:
-        if not re.search("(out of|allocate|not enough) memory", str(error)):
+        if not is_out_of_memory(error):
             raise
         raise InputError(f"{device} has no memory for {what}; {fix}") from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only on CUDA does a failed allocation always have its own class."""
+    return bool(re.search("(out of|allocate|not enough) memory", str(error)))
 
 
 def _has_torch_npu() -> bool:

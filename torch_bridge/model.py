@@ -25,6 +25,7 @@ from torch_bridge.layers.stack import MTPBlock, Stack
 from torch_bridge.layers.weights import WeightedModule
 from torch_bridge.ops import Operators
 from torch_bridge.ranks import Ranks
+from torch_bridge.step import Decoder
 from torch_bridge.switches import PREFILL_CHUNK, QUANTIZATIONS
 from torch_bridge.tensors import compute_dtype, to_array, to_tensor
 
@@ -272,11 +273,10 @@ class Model(Stack):
             stop_tokens=tuple(stop_tokens),
             prefill_chunk=prefill_chunk,
         )
-        prompts = to_tensor(tokens)
-        return generation.generate(self._decoder(), prompts, mask, sampling, on_token, graph=graph)
+        return generation.generate(self, to_tensor(tokens), mask, sampling, on_token, graph=graph)
 
-    def _decoder(self) -> generation.Decoder:
-        return generation.Decoder(
+    def _decoder(self) -> Decoder:
+        return Decoder(
             config=self.config,
             device=self.device,
             dtype=self.dtype,
@@ -288,11 +288,11 @@ class Model(Stack):
         )
 
     def _feed(
-        self, tokens: Tensor, mask: Any, cache: Cache, **options: Any
-    ) -> Float[Tensor, "batch hidden"]:
-        """Add tokens that are known to be valid to the cache, and give the last hidden state."""
+        self, tokens: Tensor, mask: Any, cache: Cache, *, last: bool = True, **options: Any
+    ) -> Hidden:
+        """Add tokens that are known to be valid to the cache. See `Stack.run_layers`."""
         call = self._call(self, tokens, cache, mask, **options)
-        return self.run_layers(self._embed(tokens, call), call, cache, {}, last=True)[:, 0]
+        return self.run_layers(self._embed(tokens, call), call, cache, {}, last=last)
 
     def _call(
         self, stack: Stack, tokens: Tensor, cache: Cache | None, mask: Any, **options: Any

@@ -72,6 +72,12 @@ class Ranks:
             dist.broadcast(tokens, group=self.group, group_src=0)
         return tokens
 
+    def host_group(self) -> "dist.ProcessGroup | None":
+        """The same ranks over gloo, whose messages never make a device wait. All must call it."""
+        if self.group is None or self.count == 1:
+            return None
+        return dist.new_group(dist.get_process_group_ranks(self.group), backend="gloo")
+
 
 def _require_no_gradient(x: Tensor) -> None:
     if x.requires_grad:

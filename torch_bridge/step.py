@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +29,8 @@ class Decoder(NamedTuple):
     """What decoding needs of a model.
 
     Attributes:
-        feed: Adds (tokens, mask) to a cache, and gives each row's last hidden state. Its
-            keywords are those of `Call`.
+        feed: Adds (tokens, mask) to a cache, and gives each row's last hidden state or, with
+            `last=False`, all of them. Its other keywords are those of `Call`.
         project: From hidden states to logits.
     """
 
@@ -40,8 +40,12 @@ class Decoder(NamedTuple):
     ranks: Ranks
     module: nn.Module
     init_cache: Callable[[int, int], Cache]
-    feed: Callable[..., Float[Tensor, "batch hidden"]]
+    feed: Callable[..., Float[Tensor, "batch #seq hidden"]]
     project: Callable[[Tensor], Float[Tensor, "batch vocab"]]
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
 
 class Step:
@@ -68,6 +72,7 @@ class Step:
     ) -> None:
         self._model, self._cache, self._tokens, self._then = model, cache, tokens, then
         self._wants_graph = graph
+        self._first_rows = {len(tokens): (cache, tokens)}
 
     @functools.cached_property
     def _graphs(self) -> Graphs | None:
@@ -77,26 +82,31 @@ class Step:
         return Graphs(model.device) if _is_proven(model) else None
 
     @torch.inference_mode()
-    def __call__(self) -> Tensor:
-        cache, graphs, config = self._cache, self._graphs, self._model.config
+    def __call__(self, rows: int | None = None, variant: Hashable = None) -> Tensor:
+        """Step the first `rows` rows, or all. `variant` tells apart the ways that `then` works."""
+        rows = rows or len(self._tokens)
+        if rows not in self._first_rows:
+            self._first_rows[rows] = self._cache.rows(0, rows), self._tokens[:rows]
+        (cache, tokens), graphs, config = self._first_rows[rows], self._graphs, self._model.config
+
+        def run(span: int | None = None) -> Tensor:
+            return self._then(_logits(self._model, tokens, cache, span))
+
         if not (graphs and graphs.usable):
-            return self._run(None)
-        lengths = cache.lengths_after(np.ones(len(self._tokens), np.int64))
+            return run()
+        lengths = cache.lengths_after(np.ones(rows, np.int64))
         longest = int(lengths.max())
         if config.learned_positions and longest > (config.max_length or longest):
-            return self._run(None)  # Only packed rows may get here, which takes a read to tell.
+            return run()  # Only packed rows may get here, which takes a read to tell.
         span = min(max(1 << (longest - 1).bit_length(), SHORTEST_SPAN), cache.most_tokens_kept)
-        key = span, cache.has_documents, cache.rope_lengths
-        result = graphs.run(key, functools.partial(self._run, span))
-        cache.host_length = lengths
+        key = rows, span, variant, cache.has_documents, cache.rope_lengths
+        result = graphs.run(key, functools.partial(run, span))
+        cache.host_length[:] = lengths
         return result
-
-    def _run(self, span: int | None) -> Tensor:
-        return self._then(_logits(self._model, self._tokens, self._cache, span))
 
 
 def _logits(model: Decoder, tokens: Tensor, cache: Cache, span: int | None) -> Tensor:
-    return model.project(model.feed(tokens, None, cache, span=span))
+    return model.project(model.feed(tokens, None, cache, span=span)[:, 0])
 
 
 def _is_proven(model: Decoder) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from jaxmodel.support.errors import InputError, suggestion
+from jaxmodel.config import ModelConfig
+from jaxmodel.support.errors import InputError, require, suggestion
 
 KERNELS = {
     "rms_norm": "npu_rms_norm",
@@ -41,6 +42,21 @@ QUANTIZATIONS = ("int8",)
 
 PREFILL_CHUNK = 2048
 """Long enough that each expert gets many rows for one reading of its weights."""
+
+SERVING_CHUNK = 512
+"""Shorter, since every running reply waits while a chunk is read."""
+
+SLOTS, SLOT_LENGTH = 8, 4096
+
+
+def slot_length(config: ModelConfig, wanted: int | None, name: str = "max_length") -> int:
+    """How many tokens an engine's slots hold, checked and with its default."""
+    limit = config.max_length
+    if wanted is None:
+        return min(SLOT_LENGTH, limit or SLOT_LENGTH)
+    require(type(wanted) is int and wanted > 0, f"{name} must be at least 1, not {wanted!r}")
+    require(wanted <= (limit or wanted), f"{name} must be at most the model's limit of {limit}")
+    return wanted
 
 
 def parse_plain(names: str | Iterable[str], source: str) -> frozenset[str]:

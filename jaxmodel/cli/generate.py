@@ -1,5 +1,6 @@
 """`jaxmodel generate`."""
 
+import functools
 from collections.abc import Sequence
 
 from jaxmodel.checkpoint.sources import open_source
@@ -24,6 +25,7 @@ def main(argv: Sequence[str]) -> None:
     sizes = MeshConfig.parse(args.mesh) if args.mesh else None
     runtime.prepare(sizes.devices if sizes else 1)
 
+    from jaxmodel.model.generation import decode
     from jaxmodel.model.weights import from_stored
     from jaxmodel.sharding import make_mesh
 
@@ -32,4 +34,5 @@ def main(argv: Sequence[str]) -> None:
         args.rope_length
     )
     request = generating.Request(args, stored.config, stored.assets)
-    request.run(from_stored(stored, dtype=args.dtype, mesh=mesh).generate)
+    model = from_stored(stored, dtype=args.dtype, mesh=mesh)
+    request.run(functools.partial(decode, model, batch_size=args.batch_size))

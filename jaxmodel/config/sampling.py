@@ -16,17 +16,25 @@ Penalty = Annotated[float, Range(1e-6, 1e6, "from 1e-6 to 1e6")]
 Seed = Annotated[int, Range(0, 2**32 - 1, "from 0 to 4294967295")]
 Steps = Annotated[int, Range(0, 2**31 - 1, "from 0 to 2147483647")]
 
+MAX_BATCH_TOKENS = 2**20
+"""A command runs fewer prompts at once if their number times the longest would pass this."""
+
+MAX_LOGPROBS = 20
+TopCount = Annotated[int, Range(0, MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}")]
+
 
 class Sampling(Config):
     """How to continue a prompt. The penalty applies first, then temperature, `top_k` and `top_p`.
 
     Attributes:
         temperature: 0 takes the likeliest token.
-        top_k: Draw among this many likeliest tokens.
+        top_k: Draw among this many likeliest tokens. Both filters keep ties with their last.
         top_p: Draw among the fewest likeliest tokens whose probabilities reach this sum.
         repetition_penalty: For each token that a row already holds, a positive logit is divided
             by this and a negative one multiplied (arXiv 1909.05858).
-        stop_tokens: A row that produces one of these ids is finished, and repeats it.
+        stop_tokens: A row that produces one of these ids is finished.
+        stop_strings: So is a row whose new text contains one of these.
+        logprobs: Report each token's log-probability, and those of this many likeliest tokens.
         prefill_chunk: The prompt is read this many tokens at a time, which bounds memory.
     """
 
@@ -37,26 +45,17 @@ class Sampling(Config):
     repetition_penalty: Penalty = 1.0
     seed: Seed = 0
     stop_tokens: tuple[Count, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    logprobs: TopCount | None = None
     prefill_chunk: Length = 512
+
+    def _validate(self) -> None:
+        require(all(self.stop_strings), "a stop string is empty; give at least one character")
 
     @property
     def float32_temperature(self) -> float:
         """The temperature within what float32 can divide by, which changes no draw."""
         return min(max(self.temperature, 1e-30), 1e30)
-
-    def seen_tokens(
-        self,
-        config: ModelConfig,
-        tokens: Int[np.ndarray, "batch seq"],
-        mask: Bool[np.ndarray, "batch seq"] | None = None,
-    ) -> Bool[np.ndarray, "batch vocab"] | None:
-        """The tokens that each prompt holds, or None if there is no penalty to apply to them."""
-        if self.repetition_penalty == 1:
-            return None
-        seen = np.zeros((len(tokens), config.vocab_size), bool)
-        for index, row in enumerate(tokens):
-            seen[index, row if mask is None else row[mask[index]]] = True
-        return seen
 
     def steps(
         self,
@@ -84,12 +83,9 @@ class Sampling(Config):
         notice(f"the model's limit of {limit} tokens ends generation after {limit - longest} more")
         return limit - longest
 
-    def final_lengths(
-        self, config: ModelConfig, lengths: Int[np.ndarray, " batch"]
-    ) -> Int[np.ndarray, " batch"]:
-        """How long each of these prompts may grow, if it runs alone."""
-        wanted = lengths.astype(np.int64) + self.max_new_tokens
-        return wanted.clip(max=config.max_length or 2**31 - 1).astype(np.int32)
+    def final_length(self, config: ModelConfig, length: int) -> int:
+        """How long a prompt of this length may grow."""
+        return min(length + self.max_new_tokens, config.max_length or 2**31 - 1)
 
 
 def not_finite(dtype: str) -> InputError:

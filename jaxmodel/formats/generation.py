@@ -11,7 +11,7 @@ from jaxmodel.support.errors import InputError, notice
 FILE = "generation_config.json"
 
 _DO_SAMPLE_DEFAULTS = {"temperature": 1.0, "top_k": 50}
-_ALWAYS = ("max_new_tokens", "repetition_penalty")
+_ALWAYS = ("max_new_tokens", "repetition_penalty", "stop_strings")
 _FILTERS = ("top_k", "top_p")
 
 # Settings that change transformers' output and are not implemented, each with its neutral value.
@@ -20,7 +20,7 @@ _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("min_length", "min_new_tokens", "penalty_alpha", "token_healing"), 0),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("max_time", "stop_strings", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("max_time", "exponential_decay_length_penalty")),
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "constraints", "sequence_bias")),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "dola_layers")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "watermarking_config")),
@@ -34,10 +34,13 @@ _UNSUPPORTED_FILTERS = {
 }
 
 
-def stored_sampling(assets: Assets, given: Mapping[str, Any]) -> dict[str, Any]:
+def stored_sampling(
+    assets: Assets, given: Mapping[str, Any], *, flags: bool = True
+) -> dict[str, Any]:
     """The fields of `Sampling` that the file sets, and that are not `given` already.
 
-    A setting that would change the output and that `Sampling` lacks gets a notice.
+    A setting that would change the output and that `Sampling` lacks gets a notice. `flags` says
+    that the command can override the file.
     """
     keys = {key: x for key, x in asset_json(assets, FILE).items() if x not in (None, [], {})}
     do_sample = keys.get("do_sample", False)
@@ -58,12 +61,21 @@ def stored_sampling(assets: Assets, given: Mapping[str, Any]) -> dict[str, Any]:
         try:
             found[name] = checked_setting(name, value)
         except InputError as error:
-            flag = f"--{name.replace('_', '-')}"
-            raise InputError(f"{FILE}: {error}; correct it, or give {flag}") from None
+            flag = "--stop" if name == "stop_strings" else f"--{name.replace('_', '-')}"
+            raise InputError(f"{FILE}: {error}; correct it" + f", or give {flag}" * flags) from None
     return found
+
+
+def served_sampling(assets: Assets) -> dict[str, Any]:
+    """A server's defaults: those of the file, but a temperature of 1 unless it samples at one."""
+    samples = asset_json(assets, FILE).get("do_sample") is True
+    given = {} if samples else {"temperature": 1.0}
+    return stored_sampling(assets, given, flags=False) | given
 
 
 def checked_setting(name: str, value: object) -> Any:
     """One field of `Sampling`. A filter that keeps every token becomes None."""
+    if name == "stop_strings" and isinstance(value, str):
+        value = [value]
     off = (name, value) in (("top_k", 0), ("top_k", -1), ("top_p", 1))
     return getattr(Sampling.from_dict({name: None if off else value}), name)

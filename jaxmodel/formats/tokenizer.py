@@ -12,6 +12,7 @@ from jaxmodel.formats.assets import ASSET_NAMES, read_assets
 from jaxmodel.formats.chat.format import ChatFormat
 from jaxmodel.formats.chat.messages import checked_message
 from jaxmodel.formats.chat.template import normalized_message
+from jaxmodel.formats.detokenizing import byte_letters
 from jaxmodel.formats.encoder import Encoder
 from jaxmodel.formats.encoder import token_ids as token_ids
 from jaxmodel.formats.hub import locate
@@ -27,11 +28,7 @@ _BYTE_EOS = "<|endoftext|>"
 @functools.cache
 def byte_assets() -> Assets:
     """The byte tokenizer: a token's id is its byte, and 256 ends a document."""
-    # Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 on.
-    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    spare = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
-    vocab = {chr(byte) if chr(byte) in alphabet else next(spare): byte for byte in range(256)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(byte_letters(), []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
         add_prefix_space=False, use_regex=False
     )
@@ -82,7 +79,7 @@ class Tokenizer:
     """
 
     def __init__(self, assets: Assets) -> None:
-        self._encoder = Encoder(assets)
+        self.assets, self._encoder = assets, Encoder(assets)
         self.backend: tokenizers.Tokenizer = self._encoder.backend
         self.vocab_size: int = self._encoder.vocab_size
         self.eos_id: int | None = self._encoder.eos_id

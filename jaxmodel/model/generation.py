@@ -2,25 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int
 
 from jaxmodel.config import ModelConfig
-from jaxmodel.config.sampling import Sampling, not_finite
+from jaxmodel.config.sampling import MAX_BATCH_TOKENS, Sampling
+from jaxmodel.formats.replies import NOT_FINITE, Reply, continue_batch, seen_tokens
 from jaxmodel.layers.cache import Cache
+from jaxmodel.model.sampling import Rule, Settings, pick
 from jaxmodel.sharding import constrain, target_platform
 from jaxmodel.sharding.explicit import REPLICATED, typed_specs, with_auto_axes
 
 # Lengths are rounded up to a few sizes, so that a new prompt seldom needs a new program.
 _SMALLEST_CHUNK, _SMALLEST_CACHE = 32, 128
 _STEPS_PER_CALL = 256
-_NOT_FINITE = -1  # Stands for a token where the logits are infinite or NaN.
 
 
 class LanguageModel(Protocol):
@@ -41,19 +42,8 @@ class _StaticOptions(NamedTuple):
     """The options that shape the compiled program. The platform chooses its kernels."""
 
     platform: str
-    greedy: bool
-    top_k: int | None
-    top_p: float | None
+    rule: Rule
     stop_tokens: tuple[int, ...]
-
-
-class _TracedOptions(NamedTuple):
-    """The options that need no new program. `seen` marks the tokens that get the penalty."""
-
-    seed: Any
-    temperature: Any
-    penalty: Any
-    seen: Bool[Any, "batch vocab"] | None
 
 
 def generate(
@@ -63,55 +53,87 @@ def generate(
     sampling: Sampling,
     on_token: Callable[[np.ndarray], None] | None,
 ) -> Int[Array, "batch total"]:
-    prompts = np.asarray(tokens)
-    real = np.ones(prompts.shape, bool) if mask is None else np.asarray(mask, bool)
-    steps = sampling.steps(model.config, prompts, real)
-    if steps == 0:
-        return jax.device_put(prompts)
-    static = _StaticOptions(
-        target_platform(model.mesh),
-        not sampling.temperature,
-        sampling.top_k,
-        sampling.top_p,
-        sampling.stop_tokens,
+    prompts, real = np.asarray(tokens), None if mask is None else np.asarray(mask, bool)
+    decode = functools.partial(_decode_batch, model, at_once=1 if on_token else _STEPS_PER_CALL)
+    new = continue_batch(model.config, prompts, real, sampling, decode, on_token)
+    return jax.device_put(np.concatenate([prompts, new], axis=1))
+
+
+def decode(
+    model: LanguageModel, replies: Sequence[Reply], *, batch_size: int
+) -> Iterator[Sequence[Reply]]:
+    """Fill in replies that share their settings, in batches of consecutive ones, step by step."""
+    batch: list[Reply] = []
+    for reply in replies:
+        count, width = len(batch) + 1, max(len(x.prompt) for x in (*batch, reply))
+        full = count > batch_size or count * width > MAX_BATCH_TOKENS
+        # A prompt near the length limit runs apart, or it would stop the rest.
+        if batch and (full or reply.steps != batch[0].steps):
+            yield from _decode_batch(model, batch, at_once=1)
+            batch = []
+        batch.append(reply)
+    yield from _decode_batch(model, batch, at_once=1)
+
+
+def _decode_batch(
+    model: LanguageModel, replies: Sequence[Reply], *, at_once: int
+) -> Iterator[Sequence[Reply]]:
+    sampling, steps, dtype = replies[0].sampling, replies[0].steps, model.dtype.name
+    static = _StaticOptions(target_platform(model.mesh), Rule.of(sampling), sampling.stop_tokens)
+    penalized = sampling.repetition_penalty != 1
+    seen = seen_tokens(replies, model.config.vocab_size) if penalized else None
+    settings = Settings(
+        np.float32(sampling.float32_temperature), np.float32(sampling.repetition_penalty), seen
     )
-    values = _TracedOptions(
-        np.uint32(sampling.seed),
-        np.float32(sampling.float32_temperature),
-        np.float32(sampling.repetition_penalty),
-        sampling.seen_tokens(model.config, prompts, real),
-    )
-    capacity = _rounded(int(real.sum(1).max()) + steps, _SMALLEST_CACHE)
-    cache, last = model.init_cache(len(prompts), capacity), np.zeros(len(prompts), np.int32)
+    cache, first = _read_prompts(model, replies, settings, static)
+    block, running, done = first[:, None], list(replies), 0
+    while True:
+        for reply, records in zip(replies, block, strict=True):
+            for record in records:
+                reply.add(record, dtype)
+        yield running
+        if not (running := [reply for reply in running if not reply.finish]):
+            return
+        done, tokens = done + block.shape[1], block[..., 0].clip(0)
+        if seen is not None:
+            np.put_along_axis(seen, tokens, True, axis=1)
+        wanted, live = min(steps - done, at_once), np.array([not x.finish for x in replies])
+        draws = _draws(replies, wanted, _STEPS_PER_CALL)
+        cache, (records, count) = _decode(
+            model, cache, tokens[:, -1], live, wanted, draws, settings, static=static
+        )
+        block = np.asarray(records)[:, : int(count)]
+
+
+def _draws(replies: Sequence[Reply], count: int, width: int) -> np.ndarray:
+    draws = np.zeros((len(replies), width), np.float32)
+    if replies[0].sampling.temperature:
+        draws[:, :count] = [reply.draws(count) for reply in replies]
+    return draws
+
+
+def _read_prompts(
+    model: LanguageModel, replies: Sequence[Reply], settings: Settings, static: _StaticOptions
+) -> tuple[Cache, np.ndarray]:
+    """A cache that holds the prompts and has room for the steps, and the first tokens' records."""
+    longest, chunk = max(len(x.prompt) for x in replies), replies[0].sampling.prefill_chunk
+    cache = model.init_cache(len(replies), _rounded(longest + replies[0].steps, _SMALLEST_CACHE))
     if model.config.rope_seq_len is None:
-        lengths = sampling.final_lengths(model.config, real.sum(1))
+        lengths = np.array([reply.final_length for reply in replies], np.int32)
         placed = jax.device_put(lengths, cache.length.sharding if model.mesh else None)
         cache = dataclasses.replace(cache, rope_lengths=placed)
-    for start in range(0, prompts.shape[1], sampling.prefill_chunk):
-        chunk = [x[:, start : start + sampling.prefill_chunk] for x in (prompts, real)]
-        width = chunk[0].shape[1]
-        extra = min(_rounded(width, _SMALLEST_CHUNK), sampling.prefill_chunk) - width
-        ids, known = (np.pad(x, ((0, 0), (0, extra))) for x in chunk)
-        cache, last = _prefill(
-            model, cache, last, ids.astype(np.int32), known, values, static=static
-        )
-        last = np.asarray(last)
-
-    new, done = [last[:, None]], 1
-    while True:
-        last = new[-1][:, -1]
-        if (last == _NOT_FINITE).any():
-            raise not_finite(model.dtype.name)
-        if on_token:
-            on_token(last)
-        if done == steps or np.isin(last, static.stop_tokens).all():
-            return jax.device_put(np.concatenate([prompts, *new], axis=1))
-        if values.seen is not None:
-            np.put_along_axis(values.seen, new[-1], True, axis=1)
-        wanted = 1 if on_token else min(steps - done, _STEPS_PER_CALL)
-        cache, (block, count) = _decode(model, cache, last, done, wanted, values, static=static)
-        new.append(np.asarray(block)[:, : int(count)])
-        done += int(count)
+    first, draws = None, _draws(replies, 1, 1)[:, 0]
+    for start in range(0, longest, chunk):
+        shape = len(replies), min(_rounded(min(longest - start, chunk), _SMALLEST_CHUNK), chunk)
+        tokens, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
+        for row, reply in enumerate(replies):
+            piece = reply.prompt[start : start + chunk]
+            tokens[row, : len(piece)], mask[row, : len(piece)] = piece, True
+        cache, picked = _prefill(model, cache, tokens, mask, draws, settings, static=static)
+        # A row whose prompt ended in an earlier chunk keeps the token that it drew there.
+        first = np.asarray(picked) if first is None else np.where(mask[:, :1], picked, first)
+    assert first is not None  # No prompt is empty.
+    return cache, first
 
 
 def _rounded(length: int, smallest: int) -> int:
@@ -134,16 +156,15 @@ def _compiled(function: Callable[..., tuple]) -> Callable[..., tuple]:
 def _prefill(
     model: LanguageModel,
     cache: Cache,
-    last: Array,
     tokens: Array,
     mask: Array,
-    values: _TracedOptions,
+    draws: Array,
+    settings: Settings,
     static: _StaticOptions,
 ) -> tuple[Any, Array]:
     out = model(tokens, mask=mask, cache=cache, logits="last")
-    # A row whose prompt ended in an earlier chunk keeps the token that it drew there.
-    chosen = jnp.where(mask.any(1), _choose(out.logits, values, 0, static), last)
-    return out.cache, constrain(chosen, model.mesh, (None,))
+    records = pick(out.logits[:, 0], draws, settings, static.rule)
+    return out.cache, constrain(records, model.mesh, (None, None))
 
 
 @_compiled
@@ -151,62 +172,31 @@ def _decode(
     model: LanguageModel,
     cache: Cache,
     last: Array,
-    done: int,
+    live: Bool[Array, " batch"],
     wanted: int,
-    values: _TracedOptions,
+    draws: Array,
+    settings: Settings,
     static: _StaticOptions,
 ) -> tuple[Cache, tuple[Array, Array]]:
-    def stopped(tokens: Array) -> Array:
-        return jnp.isin(tokens, jnp.array(static.stop_tokens, jnp.int32))
+    ends = jnp.array([NOT_FINITE, *static.stop_tokens], jnp.int32)
 
     def unfinished(state: tuple) -> Array:
-        _, last, _, _, count = state
-        return (count < wanted) & ~stopped(last).all() & (last != _NOT_FINITE).all()
+        _, _, live, _, _, count = state
+        return (count < wanted) & live.any()
 
     def step(state: tuple) -> tuple:
-        cache, last, seen, block, count = state
+        cache, last, live, seen, block, count = state
         out = model(last[:, None], cache=cache)
-        chosen = _choose(out.logits, values._replace(seen=seen), done + count, static)
-        last = jnp.where(stopped(last), last, chosen)
+        records = pick(out.logits[:, 0], draws[:, count], settings._replace(seen=seen), static.rule)
+        live &= ~jnp.isin(records[:, 0], ends)
+        last = jnp.where(live, records[:, 0], last)
         if seen is not None:
             seen |= last[:, None] == jnp.arange(seen.shape[1])
-        return out.cache, last, seen, block.at[:, count].set(last), count + 1
+        return out.cache, last, live, seen, block.at[:, count].set(records), count + 1
 
-    block = jnp.zeros((len(last), _STEPS_PER_CALL), jnp.int32)
-    cache, _, _, block, count = jax.lax.while_loop(
-        unfinished, step, (cache, last, values.seen, block, jnp.int32(0))
+    fields = static.rule.fields(model.config.vocab_size)
+    block = jnp.zeros((len(last), _STEPS_PER_CALL, fields), jnp.int32)
+    cache, *_, block, count = jax.lax.while_loop(
+        unfinished, step, (cache, last, live, settings.seen, block, jnp.int32(0))
     )
-    return cache, (constrain(block, model.mesh, (None, None)), count)
-
-
-def _choose(
-    logits: Any, values: _TracedOptions, step: Any, static: _StaticOptions
-) -> Int[Array, " batch"]:
-    logits = logits[:, 0]
-    finite = jnp.isfinite(logits.sum(-1))
-    if values.seen is not None:
-        penalized = jnp.where(logits < 0, logits * values.penalty, logits / values.penalty)
-        logits = jnp.where(values.seen, penalized, logits)
-    if static.greedy:
-        chosen = logits.argmax(-1).astype(jnp.int32)
-    else:
-        # Shifted first, so that a tiny temperature cannot make the best logit infinite.
-        logits = (logits - logits.max(-1, keepdims=True)) / values.temperature
-        key = jax.random.fold_in(jax.random.key(values.seed), step)
-        chosen = sample(logits, key, static.top_k, static.top_p)
-    return jnp.where(finite, chosen, _NOT_FINITE)
-
-
-def sample(
-    logits: Float[Array, "batch vocab"], key: PRNGKeyArray, top_k: int | None, top_p: float | None
-) -> Int[Array, " batch"]:
-    """Draw among the `top_k` likeliest tokens, then the fewest whose share reaches `top_p`."""
-    if top_k is None and top_p is None:
-        return jax.random.categorical(key, logits).astype(jnp.int32)
-    vocab = logits.shape[-1]
-    ranked, tokens = jax.lax.top_k(logits, min(top_k or vocab, vocab))
-    if top_p is not None:
-        shares = jax.nn.softmax(ranked)
-        ranked = jnp.where(shares.cumsum(-1) - shares < top_p, ranked, -jnp.inf)
-    ranks = jax.random.categorical(key, ranked)
-    return jnp.take_along_axis(tokens, ranks[:, None], axis=1)[:, 0]
+    return cache, (constrain(block, model.mesh, (None, None, None)), count)

@@ -6,14 +6,15 @@ No framework loads here, and a bad option or prompt file is refused while parsin
 import argparse
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxmodel.config import ModelConfig
-from jaxmodel.config.sampling import Sampling
+from jaxmodel.config.sampling import MAX_LOGPROBS, Sampling
 from jaxmodel.formats import generation
+from jaxmodel.formats.replies import Decode, Reply, repeats
 from jaxmodel.formats.retokenizing import with_tokenizer
 from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import Tokenizer, load_assets
@@ -21,13 +22,11 @@ from jaxmodel.support import progress
 from jaxmodel.support.errors import InputError, notice
 from jaxmodel.terminal import console
 from jaxmodel.terminal.prompts import checked_text, read_prompts
-from jaxmodel.terminal.streaming import Meter, Reply, show
+from jaxmodel.terminal.streaming import Meter, show
 
-Generate = Callable[..., Any]
-"""A model's `generate`, taking NumPy arrays and returning what `np.asarray` reads."""
-
-_MODEL_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
-_MAX_BATCH_TOKENS = 2**20  # With padding, so that a huge prompt gets a batch of its own.
+_MODEL_SETTINGS = (
+    *("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop_strings"),
+)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,6 +114,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{text} (default: {shown})",
         )
     group.add_argument(
+        "--stop",
+        dest="stop_strings",
+        action="append",
+        default=argparse.SUPPRESS,
+        type=_argument(_stop_string),
+        metavar="TEXT",
+        help="stop where the new text has this in it, and leave that out; may be repeated",
+    )
+    group.add_argument(
         "--stop-token",
         action="append",
         default=[],
@@ -124,6 +132,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--ignore-eos", action="store_true", help="go on past the model's own stop tokens"
+    )
+    group.add_argument(
+        "--logprobs",
+        type=_argument(_sampling_value("logprobs", int)),
+        metavar="N",
+        help="report each token's log-probability, and those of the N likeliest tokens, "
+        f"from 0 to {MAX_LOGPROBS}; implies --json",
     )
 
 
@@ -140,82 +155,66 @@ class Request:
     """The command's prompts, tokenized and checked. Make it before loading the weights."""
 
     def __init__(self, args: argparse.Namespace, config: ModelConfig, assets: Assets) -> None:
-        self._sampling = _sampling(args, assets)
-        if args.seed and not self._sampling.temperature:
+        sampling = _sampling(args, assets)
+        if args.seed and not sampling.temperature:
             notice("--seed has no effect at temperature 0; set --temperature")
-        self._args = args
-        self._tokenizer = tokenizer = open_tokenizer(args, assets)
-        self._chat = args.chat or args.system is not None
-        self._rows = [_encode(tokenizer, text, self._chat, args.system) for text in args.prompts]
+        tokenizer = open_tokenizer(args, assets)
+        self._prompts, self._json = args.prompts, args.json or args.logprobs is not None
+        self._chat = chat = args.chat or args.system is not None
+        rows = [_encode(tokenizer, text, chat, args.system) for text in args.prompts]
         stops = [_stop_token(tokenizer, word, config.vocab_size) for word in args.stop_token]
         if not args.ignore_eos:
             stops += [token for token in tokenizer.stop_ids if token < config.vocab_size]
-        self._stops = tuple(stops)
-        self._config = config
-        for number, row in enumerate(self._rows, 1):
+        sampling = sampling.replace(
+            seed=args.seed,
+            stop_tokens=stops,
+            logprobs=args.logprobs,
+            prefill_chunk=args.prefill_chunk,
+        )
+        one_token = Sampling(max_new_tokens=1)
+        for number, row in enumerate(rows, 1):
             try:
-                Sampling(max_new_tokens=1).steps(config, row[None])
+                one_token.steps(config, row[None])
             except InputError as error:
                 raise InputError(f"prompt {number}: {error}") from None
-
-    def run(self, generate: Generate) -> None:
-        """Print the results batch by batch. A single prompt streams."""
-        meter = Meter()
-        for batch in self._batches():
-            self._run_batch(generate, batch, meter)
-        progress.say(meter.summary(sum(map(len, self._rows))))
-
-    def _batches(self) -> Iterator[slice]:
-        """Consecutive prompts. One near the length limit runs apart, or it would stop the rest."""
-        lengths = np.array([len(row) for row in self._rows])
-        steps = self._sampling.final_lengths(self._config, lengths) - lengths
-        first, width = 0, lengths[0]
-        for index in range(1, len(lengths)):
-            count, width = index - first + 1, max(width, lengths[index])
-            full = count > self._args.batch_size or count * width > _MAX_BATCH_TOKENS
-            if full or steps[index] != steps[first]:
-                yield slice(first, index)
-                first, width = index, lengths[index]
-        yield slice(first, len(lengths))
-
-    def _run_batch(self, generate: Generate, batch: slice, meter: Meter) -> None:
-        args, rows, prompts = self._args, self._rows[batch], self._args.prompts[batch]
-        streaming = len(self._rows) == 1 and not args.json
-        replies = [
-            Reply(self._tokenizer.backend, [] if self._chat else row, self._stops) for row in rows
+        sampling.steps(config, max(rows, key=len)[None])  # For its notices.
+        self._replies = [
+            Reply(config, row, sampling, tokenizer=tokenizer.backend, chat=chat, repeat=repeat)
+            for row, repeat in zip(rows, repeats(rows), strict=True)
         ]
 
-        def on_token(step: np.ndarray) -> None:
-            meter.step(sum(not reply.stopped for reply in replies))
-            pieces = [reply.add(int(token)) for reply, token in zip(replies, step, strict=True)]
-            if streaming:
-                show(pieces[0])
-
-        shape = (len(rows), max(map(len, rows)))
-        tokens, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
-        for index, row in enumerate(rows):
-            tokens[index, -len(row) :], mask[index, -len(row) :] = row, True
+    def run(self, decode: Decode) -> None:
+        """Print the results in the prompts' order, each as soon as it can. A single one streams."""
+        replies, meter, done = self._replies, Meter(), 0
+        streaming = len(replies) == 1 and not self._json
         if streaming and not self._chat:
-            show(prompts[0])
-        meter.start()
-        generate(
-            tokens,
-            mask=None if mask.all() else mask,
-            seed=(args.seed + batch.start) % 2**32,  # Batches must not share their draws.
-            stop_tokens=self._stops,
-            on_token=on_token,
-            prefill_chunk=args.prefill_chunk,
-            **{name: getattr(self._sampling, name) for name in _MODEL_SETTINGS},
-        )
-        for prompt, reply in zip(prompts, replies, strict=True):
-            rest = reply.flush()
-            if args.json:
-                fields = {"text": reply.text, "tokens": reply.tokens, "stopped": reply.stopped}
-                print(json.dumps({"prompt": prompt} | fields), flush=True)
-            elif streaming:
-                show(f"{rest}\n")
-            else:
-                show(f"{'' if self._chat else prompt}{reply.text}\n\n")
+            show(self._prompts[0])
+        for advanced in decode(replies) if replies[0].steps else ():
+            meter.step(advanced)
+            if streaming and advanced and not replies[0].error:
+                show(replies[0].pieces[-1])
+            while done < len(replies) and replies[done].finish:
+                self._print(done, streaming)
+                done += 1
+        for index in range(done, len(replies)):  # No token was asked for.
+            self._print(index, streaming)
+        progress.say(meter.summary(replies))
+
+    def _print(self, index: int, streamed: bool) -> None:
+        prompt, reply = self._prompts[index], self._replies[index]
+        if isinstance(reply.error, InputError):
+            raise InputError(f"prompt {index + 1}: {reply.error}")
+        if reply.error:
+            raise reply.error
+        if not self._json:
+            show("\n" if streamed else f"{'' if self._chat else prompt}{reply.text}\n\n")
+            return
+        fields = {"prompt": prompt, "text": reply.text, "tokens": reply.tokens}
+        fields["stopped"] = reply.finish == "stop"
+        if reply.sampling.logprobs is not None:
+            fields["logprobs"] = [x.logprob for x in reply.logprobs]
+            fields["top_logprobs"] = [list(x.top.items()) for x in reply.logprobs]
+        print(json.dumps(fields), flush=True)
 
 
 def _sampling(args: argparse.Namespace, assets: Assets) -> Sampling:
@@ -233,6 +232,12 @@ def _encode(tokenizer: Tokenizer, prompt: str, chat: bool, system: str | None) -
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": prompt})
     return np.array(tokenizer.encode_chat(messages), np.int32)
+
+
+def _stop_string(text: str) -> str:
+    if "\\n" in text:
+        notice(f"--stop {text} looks for a backslash and an n; bash writes a line break as $'\\n'")
+    return generation.checked_setting("stop_strings", text and checked_text(text))[0]
 
 
 def _stop_token(tokenizer: Tokenizer, word: str, vocab_size: int) -> int:

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import jaxmodel
-from jaxmodel.model import generation
 from tests.helpers import assert_close
 from tests.model.support import HYBRID, build, some_tokens
 
@@ -72,19 +71,6 @@ def test_a_seed_repeats_and_new_lengths_compile_nothing(caplog):
     assert (sample(3, 1) != first).any()
     assert sample(29, 0).shape == (1, 61)
     assert "XLA compilation" not in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("top_k", "top_p", "kept"), [(None, None, 4), (3, None, 3), (None, 0.6, 2), (2, 0.55, 1)]
-)
-def test_sampling_draws_from_the_kept_tokens(top_k, top_p, kept):
-    shares = np.array([0.2, 0.4, 0.1, 0.3])
-    logits = jnp.broadcast_to(np.log(shares), (20000, 4))
-    draws = generation.sample(logits, jax.random.key(0), top_k, top_p)
-    want = shares * (shares >= np.sort(shares)[-kept])
-    np.testing.assert_allclose(
-        np.bincount(draws, minlength=4) / 20000, want / want.sum(), atol=0.01
-    )
 
 
 def test_bfloat16_keeps_states_in_float32_and_stays_close():

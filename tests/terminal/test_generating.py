@@ -15,12 +15,18 @@ import torch_bridge
 from jaxmodel import formats
 from jaxmodel.cli.main import main as jax_main
 from jaxmodel.config import ModelConfig
+from jaxmodel.config.sampling import Sampling
+from jaxmodel.formats.replies import Reply
 from jaxmodel.formats.tokenizer import byte_assets
+from jaxmodel.model import sampling as jax_sampling
+from jaxmodel.model.generation import decode as jax_decode
 from jaxmodel.model.weights import from_stored
 from jaxmodel.terminal import generating
 from tests.formats import families
 from tests.helpers import random_stored
+from torch_bridge import generation as torch_generation
 from torch_bridge.cli.main import main as torch_main
+from torch_bridge.sampling import Needs, Settings, _settings, sample
 
 SMALL = ModelConfig(pattern="*E", hidden_size=16, vocab_size=260, moe={"expert": {"width": 12}})
 BUILDERS = {
@@ -177,9 +183,9 @@ def test_a_cache_that_cannot_fit_is_refused(side):
         model.generate(np.ones((64, 1), int), max_new_tokens=2**30)
 
 
-def test_a_long_prompt_takes_a_few_bytes_a_token_and_pads_no_other(tmp_path):
-    """Counts what Python and NumPy hold on the way to `generate`, which a stand-in replaces."""
-    size, shapes = 2**21, []
+def test_a_long_prompt_takes_a_few_bytes_a_token(tmp_path):
+    """Counts what Python and NumPy hold on the way to the model, which a stand-in replaces."""
+    size, lengths = 2**21, []
     (tmp_path / "prompts").write_text("word " * (size // 5) + "\nshort" * 7)
     parser = argparse.ArgumentParser()
     generating.add_arguments(parser)
@@ -187,9 +193,119 @@ def test_a_long_prompt_takes_a_few_bytes_a_token_and_pads_no_other(tmp_path):
     tracemalloc.start()
     try:
         request = generating.Request(args, SMALL, byte_assets())
-        request.run(lambda tokens, **_: shapes.append(tokens.shape))
+        request.run(lambda replies: lengths.extend(len(x.prompt) for x in replies) or ())
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert shapes == [(1, size // 5 * 5), (7, 5)]
+    assert lengths == [size // 5 * 5] + [5] * 7
     assert peak < 16 * size
+
+
+@both
+def test_a_huge_prompt_does_not_size_the_cache_of_many(side, monkeypatch):
+    model, rows = BUILDERS[side](random_stored(SMALL)), []
+    replies = [Reply(SMALL, np.ones(n, int), Sampling()) for n in (2**20, 5, 5, 5)]
+
+    def init_cache(self, batch_size, max_length):
+        rows.append(batch_size)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(type(model), "init_cache", init_cache)
+    options = {"graph": True} if side == "torch" else {}
+    decode = jax_decode if side == "jax" else torch_generation.decode
+    with pytest.raises(KeyboardInterrupt):
+        next(decode(model, replies, batch_size=8, **options))
+    assert rows == [1]
+
+
+def draw(side, logits, draws, sampling):
+    if side == "jax":
+        options = sampling.float32_temperature, sampling.top_k, sampling.top_p
+        return np.asarray(jax_sampling.sample(logits, draws, *options))
+    vocab = logits.shape[1]
+    settings = Settings(*torch.tensor([_settings(sampling, vocab)]).float().split(1, 1))
+    ranked = Needs.of(sampling, vocab).ranked
+    return sample(torch.tensor(logits), torch.tensor(draws)[:, None], settings, ranked)[:, 0]
+
+
+@both
+@pytest.mark.parametrize(
+    ("options", "want"),
+    [
+        ({}, [1, 4, 2, 3]),
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"temperature": 1e-300}, [0, 1, 0, 0]),
+        ({"temperature": 1e300}, [1, 1, 1, 1]),
+        ({"top_k": 2}, [0, 4, 0, 3]),
+        ({"top_k": 99, "top_p": 1}, [1, 4, 2, 3]),
+        ({"top_p": 0.75}, [0, 4, 2, 3]),
+        ({"top_p": 1e-300}, [0, 1, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
+    ],
+    ids=str,
+)
+def test_even_draws_give_the_exact_distribution(side, options, want):
+    draws = np.r_[0, (np.arange(2998) + 0.5) / 2998, 1 - 2**-24].astype(np.float32)
+    logits = np.tile(np.log(np.float32([0.1, 0.4, 0.2, 0.3])) + 50, (3000, 1))
+    picked = draw(side, logits, draws, Sampling(**{"temperature": 1} | options))
+    shares = np.bincount(picked, minlength=4) / 3000
+    np.testing.assert_allclose(shares, want / np.sum(want), atol=1e-3)
+    assert np.array_equal(shares > 0, np.array(want) > 0)
+
+
+def test_a_seed_gives_a_prompt_the_same_tokens_in_any_batch_and_either_framework(run):
+    words = [
+        "--temperature",
+        "2",
+        "--top-k",
+        "70",
+        "--top-p",
+        "0.9",
+        "--seed",
+        "5",
+        "--max-new-tokens",
+        "12",
+    ]
+    prompts = ("Once", "A longer one", "Once", "b")
+    want = run({}, *words, prompts=prompts)[0]
+    assert len(set(map(tuple, want))) == 4
+    assert run({}, *words, "--batch-size=3", prompts=prompts, side="jax")[0] == want
+    assert run({}, *words, "--batch-size=1", prompts=prompts)[0] == want
+    assert run({}, *words, prompts=["b"])[0] == want[3:]
+
+
+def test_the_draws_are_uniform_and_go_on_where_they_left_off():
+    reply = Reply(SMALL, np.array([1]), Sampling())
+    draws = reply.draws(20000)
+    np.testing.assert_allclose(np.sort(draws), np.linspace(0, 1, 20000), atol=0.012)
+    reply.tokens += [0] * 300
+    assert np.array_equal(reply.draws(5), draws[300:305])
+
+
+@both
+def test_logprobs_are_transformers_and_a_stop_string_ends_the_text(side, upstream, capsys):
+    def reply(*words):
+        words = ["--prompt=Once", "--prompt=b", "--temperature=2", "--logprobs=3", *words]
+        assert COMMANDS[side](["generate", str(upstream[1]), "--ignore-eos", *words]) == 0
+        return json.loads(capsys.readouterr().out.splitlines()[0])
+
+    free = reply()
+    with torch.no_grad():
+        logits = upstream[0](torch.tensor([[*b"Once", *free["tokens"]]])).logits[0, 3:-1]
+    want, top = logits.log_softmax(-1), np.array(free["top_logprobs"])
+    np.testing.assert_allclose(free["logprobs"], want[range(32), free["tokens"]], atol=1e-4)
+    np.testing.assert_allclose(top[..., 1], want.topk(3).values, atol=1e-4)
+    assert np.array_equal(top[..., 0], want.topk(3).indices)
+    stop = next(x for x in free["text"][8:] if x.isascii() and x.isalnum())
+    stopped = reply("--stop=never", f"--stop={stop}")
+    assert (stopped["text"], stopped["stopped"]) == (free["text"].partition(stop)[0], True)
+    assert stopped["tokens"] == free["tokens"][: free["tokens"].index(ord(stop)) + 1]
+
+
+def test_stored_stop_strings_apply_and_a_flag_replaces_them(run):
+    free = run({})[0][0]
+    at = next(i for i, token in enumerate(free) if 32 < token < 127 and token not in free[:i])
+    assert run({"stop_strings": chr(free[at])})[0] == [free[: at + 1]]
+    assert run({"stop_strings": [chr(free[at])]}, "--stop=never")[0] == [free]
+    assert "give --stop" in run({"stop_strings": [3]}, status=2)[1]
+    assert "$'\\n'" in run({}, "--stop=\\n")[1]

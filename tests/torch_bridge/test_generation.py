@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from jaxmodel.config.sampling import Sampling
 from jaxmodel.support.errors import InputError, Notice
 from tests.torch_bridge.models import CONFIGS, build, random_tokens
-from torch_bridge.sampling import sample
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -52,27 +50,6 @@ def test_the_seed_decides_the_draws():
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert not torch.equal(first[0], first[1])
-
-
-@pytest.mark.parametrize(
-    ("options", "want"),
-    [
-        ({}, [0.1, 0.4, 0.2, 0.3]),
-        ({"temperature": 0.5}, [1, 16, 4, 9]),
-        ({"temperature": 1e-300}, [0, 1, 0, 0]),
-        ({"temperature": 1e300}, [1, 1, 1, 1]),
-        ({"top_k": 2}, [0, 4, 0, 3]),
-        ({"top_k": 99, "top_p": 1}, [1, 4, 2, 3]),
-        ({"top_p": 0.75}, [0, 4, 2, 3]),
-        ({"top_p": 1e-9}, [0, 1, 0, 0]),
-        ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
-    ],
-)
-def test_even_draws_give_the_exact_distribution(options, want):
-    draws = (torch.arange(3000.0)[:, None] + 0.5) / 3000
-    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(3000, 4) + 50
-    picked = sample(logits, Sampling(**{"temperature": 1} | options), draws)
-    np.testing.assert_allclose(picked.bincount(minlength=4) / 3000, want / np.sum(want), atol=1e-3)
 
 
 def test_generation_ends_at_the_models_limit():

@@ -17,14 +17,13 @@ def main(words: Sequence[str]) -> None:
     )
     generating.add_arguments(parser)
     runtime.add_arguments(parser)
-    parser.add_argument(
-        "--no-graph",
-        action="store_true",
-        help="on an NPU or a GPU, launch each operator of a decode step, and replay no graph",
-    )
+    runtime.add_graph(parser)
     parser.set_defaults(prefill_chunk=PREFILL_CHUNK)
     args = parser.parse_args(words)
     stored = runtime.open_model(args)
     request = generating.Request(args, stored.config, stored.assets)
-    with runtime.loaded_model(args, stored, "--prefill-chunk") as model:
-        request.run(functools.partial(model.generate, graph=not args.no_graph))
+    with runtime.loaded_model(args, stored, "--batch-size or --prefill-chunk") as model:
+        from torch_bridge.generation import decode
+
+        graph = not args.no_graph
+        request.run(functools.partial(decode, model, batch_size=args.batch_size, graph=graph))

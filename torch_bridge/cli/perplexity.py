@@ -46,7 +46,7 @@ def main(words: Sequence[str]) -> None:
             scored_bytes += len(text.encode()) - len(tokenizer.decode(ids[:1]).encode())
     if not documents:
         raise InputError(f"{args.file} has too few tokens; perplexity needs at least 2 in a text")
-    with runtime.loaded_model(args, stored, "--window") as model:
+    with runtime.loaded_model(args, stored, "--batch-size or --window") as model:
         from torch_bridge.evaluation import score_documents
 
         score = score_documents(

@@ -48,6 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_graph(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-graph",
+        action="store_true",
+        help="on an NPU or a GPU, launch each operator of a decode step, and replay no graph",
+    )
+
+
 def open_model(args: argparse.Namespace) -> "StoredModel":
     """The model's config and tokenizer. No weight is read yet, and torch is not loaded."""
     from jaxmodel import formats
@@ -58,7 +66,7 @@ def open_model(args: argparse.Namespace) -> "StoredModel":
 
 @contextlib.contextmanager
 def loaded_model(
-    args: argparse.Namespace, stored: "StoredModel", length_flag: str
+    args: argparse.Namespace, stored: "StoredModel", size_flags: str
 ) -> Iterator["Model"]:
     """The model on its device. Under `torchrun`, ranks share it, and the first prints."""
     kind, _, index = args.device.partition(":")
@@ -87,7 +95,7 @@ def loaded_model(
             plain=args.plain_ops,
             group=group,
         )
-        with memory_errors(device, "this input", f"lower --batch-size or {length_flag}"):
+        with memory_errors(device, "this input", f"lower {size_flags}"):
             yield model
         if args.report_ops:
             progress.say(model.ops.report())

@@ -87,7 +87,7 @@ class Call:
         if position_limit:
             self._check_positions(position_limit)
         if cache is not None and lengths is not None:  # Last, so that an error changes nothing.
-            cache.host_length = lengths
+            cache.host_length[:] = lengths
             self._advance_cache(cache, segment_ids)
 
     def _checked(self, name: str, value: Any) -> Tensor | None:

@@ -79,10 +79,11 @@ def test_chat_goes_through_the_template_and_prints_only_the_reply(folder, capsys
     parser = argparse.ArgumentParser()
     generating.add_arguments(parser)
 
-    def generate(tokens, *, on_token, stop_tokens, **options):
-        assert bytes(tokens[0].tolist()) == b"system:Hush;user:{{ 1 }};>"
-        for token in (*b"ok", *stop_tokens):
-            on_token(np.array([token]))
+    def generate(replies):
+        assert bytes(replies[0].prompt.tolist()) == b"system:Hush;user:{{ 1 }};>"
+        for token in (*b"ok", *replies[0].sampling.stop_tokens):
+            replies[0].add(np.int32([token]), "float32")
+            yield replies
 
     args = parser.parse_args([folder, "--prompt", "{{ 1 }}", "--system", "Hush"])
     generating.Request(args, formats.open_model(folder).config, Assets(tuple(files.items()))).run(
