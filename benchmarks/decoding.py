@@ -76,15 +76,15 @@ def rows() -> Iterator[Row]:
 
 
 def load_peer(source: str, device: torch.device, **options: Any) -> Callable[..., torch.Tensor]:
-    """transformers' greedy `generate` in float32, with no stop token, as `(tokens, new)`."""
+    """transformers' greedy `generate` in float32, with no stop token, as `(tokens, new, mask)`."""
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(source, dtype=torch.float32, **options).to(device)
     model.generation_config = transformers.GenerationConfig(do_sample=False)
 
     @torch.inference_mode()
-    def generate(tokens: np.ndarray, new: int) -> torch.Tensor:
+    def generate(tokens: np.ndarray, new: int, real: np.ndarray | None = None) -> torch.Tensor:
         prompts = torch.from_numpy(tokens).to(device)
-        mask = torch.ones_like(prompts)
+        mask = torch.ones_like(prompts) if real is None else torch.tensor(real).long().to(device)
         return model.generate(prompts, attention_mask=mask, max_new_tokens=new).cpu()
 
     return generate

@@ -6,6 +6,7 @@ from jaxmodel.terminal.console import Parser, dispatch
 
 COMMANDS = {
     "generate": "continue a prompt",
+    "serve": "serve a model over OpenAI's API",
     "perplexity": "measure how well a model predicts a text file",
     "selfcheck": "compare each fused operator with its plain version on this device",
 }
