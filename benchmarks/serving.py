@@ -4,7 +4,7 @@ import functools
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,18 +45,14 @@ def rows() -> Iterator[Row]:
     def bridge(tokens: np.ndarray, new: int, mask: np.ndarray) -> torch.Tensor:
         return twin.generate(tokens, max_new_tokens=new, mask=mask)
 
-    def race(mix: str, name: str, loops: dict[str, Generate]) -> Row:
+    def race(mix: str, name: str, loops: dict[Any, Generate]) -> Row:
         requests = _requests(*MIXES[mix])
-        settings = {
-            f"{label}batches of {size}": functools.partial(_fixed, loop, requests, size)
-            for label, loop in loops.items()
-            for size in (SLOTS // 2, SLOTS)
-        }
+        settings = {label: functools.partial(_fixed, x, requests) for label, x in loops.items()}
         ours = functools.partial(_continuous, twin, requests, [])
         return compare(f"Serving, {mix}, against {name}", ours, {name: settings}, tolerance=0)
 
-    theirs = {f"{kernel} experts, ": peer for kernel, peer in peers.items()}
-    for name, loops in (("transformers", theirs), ("the bridge", {"": bridge})):
+    theirs = {f"{kernel} experts": peer for kernel, peer in peers.items()}
+    for name, loops in (("transformers", theirs), ("the bridge", {None: bridge})):
         title = f"Serving {REQUESTS} requests, against fixed batches in {name}"
         yield from grid(title, (race(mix, name, loops) for mix in MIXES))
     yield from _latencies(twin, _requests(*MIXES["chat"]))
@@ -81,10 +77,13 @@ def _continuous(twin: torch_bridge.Model, requests: Sequence[Request], firsts: l
     return np.concatenate([reply.tokens for reply in replies])
 
 
-def _fixed(generate: Generate, requests: Sequence[Request], size: int) -> np.ndarray:
-    """Batches of prompts of like lengths, each of which runs until its longest reply ends."""
+def _fixed(generate: Generate, requests: Sequence[Request]) -> np.ndarray:
+    """Batches of prompts of like lengths, each of which runs until its longest reply ends.
+
+    Smaller batches are slower for both peers. transformers' `generate_batch` refuses Mamba layers.
+    """
     order, replies = np.argsort([len(prompt) for prompt, _ in requests]), {}
-    for batch in order.reshape(-1, size):
+    for batch in order.reshape(-1, SLOTS):
         lengths = np.array([len(requests[i].prompt) for i in batch])
         mask = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
         tokens = np.zeros(mask.shape, np.int64)

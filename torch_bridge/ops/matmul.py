@@ -9,7 +9,8 @@ quarter of the matrix apart. A thread then reads four long runs of memory, which
 prefetcher keeps up with, where BLAS would start a new short run for every output.
 
 MKL's AVX-512 kernels, which it gives only to Intel's CPUs, shift these limits. They stream the
-weight by themselves for up to three rows, and keep tiny products quick for up to fifteen.
+weight by themselves for up to three rows, or fifteen if it has few inputs, and keep tiny products
+quick for up to fifteen.
 """
 
 import functools
@@ -60,13 +61,19 @@ def _fastest_product(x: Tensor, weight: Tensor) -> Product:
         # Without AVX-512, PyTorch has a quick 16-bit kernel for a single row only.
         if rows > 2 and not (HAS_AVX512 and x.dtype == torch.bfloat16):
             return functools.partial(_in_float32, weight=weight)
-    elif x.is_cpu and _MAX_STREAMED_ROWS < rows <= _FEW_ROWS and _is_large(weight):
+    elif x.is_cpu and _streamed_rows(inputs) < rows <= _FEW_ROWS and _is_large(weight):
         in_runs = rows <= _MAX_ROWS_FOR_RUNS and _suits_runs(weight)
         if remainder := _remainder(weight, _RUNS if in_runs else torch.get_num_threads()):
             most, rest = _fastest_product(x, weight[:, :-remainder]), weight[:, -remainder:]
             return lambda x: torch.cat([most(x), x @ rest], -1)
         return (_in_runs if in_runs else _in_bands)(weight, rows, (*x.shape[:-1], outputs))
     return lambda x: x @ weight
+
+
+def _streamed_rows(inputs: int) -> int:
+    """Up to this many rows, the plain product is the fastest."""
+    is_short = _MAX_STREAMED_ROWS and inputs < _MIN_INPUTS_FOR_RUNS
+    return _MAX_ROWS_FOR_RUNS if is_short else _MAX_STREAMED_ROWS
 
 
 def _in_float32(x: Tensor, weight: Tensor) -> Tensor:
@@ -131,7 +138,7 @@ def cpu_grouped_matmul(
     if x.dtype != torch.float32 or x.requires_grad or weights.requires_grad:
         return _expert_by_expert(x, weights, used, sizes)
     (rows, inputs), outputs = x.shape, weights.shape[2]
-    if max(sizes) > _MAX_STREAMED_ROWS and rows <= _FEW_ROWS * len(used) and _is_large(weights):
+    if max(sizes) > _streamed_rows(inputs) and rows <= _FEW_ROWS * len(used) and _is_large(weights):
         if _MAX_STREAMED_ROWS > 0 and _suits_runs(weights):  # Then bands are slowest for few rows.
             return _expert_by_expert(x, weights, used, sizes)
         if rows == len(used) and _suits_runs(weights):
