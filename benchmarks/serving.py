@@ -97,12 +97,16 @@ def _latencies(twin: torch_bridge.Model, requests: list[Request]) -> Iterator[Ro
     start, firsts = time.perf_counter(), list[float]()
     tokens = len(_continuous(twin, requests, firsts))
     yield Row(
-        "Serving, chat: new tokens a second", tokens / (time.perf_counter() - start), "tokens/s"
+        "Serving, chat: new tokens a second",
+        round(tokens / (time.perf_counter() - start)),
+        "tokens/s",
     )
     for name, share in (("median", 50), ("longest", 100)):
         wait = np.percentile(firsts, share) - start
         yield Row(
-            f"Serving, chat: {name} time to a first token, if all come at once", wait * 1e3, "ms"
+            f"Serving, chat: {name} time to a first token, if all come at once",
+            round(wait * 1e3),
+            "ms",
         )
 
     engine, waits = torch_bridge.Engine(twin, slots=SLOTS), []
