@@ -13,6 +13,8 @@ from jaxmodel.config.patterns import SYMBOL_OF
 from jaxmodel.config.presets import PRESETS
 from jaxmodel.config.weights import branch_specs
 from jaxmodel.formats import folders
+from jaxmodel.formats.adapters import Adapter
+from jaxmodel.formats.run_paths import is_run
 from jaxmodel.support.errors import InputError
 from jaxmodel.terminal.console import Parser
 
@@ -31,23 +33,27 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     source_flags.add_arguments(parser)
     args = parser.parse_args(argv)
-    format, config = _open(args)
+    format, config, adapter = _open(args)
     description = _description(format, config)
-    if format == "run" and (adapter := open_source(args.model, step=args.step).adapter):
+    if adapter:
         description |= {"base": adapter.base, "adapters": len(adapter.scales)}
         description["converts_to"] += ["peft"] * bool(adapter.scales and description["hf_families"])
     print(json.dumps(description, indent=2) if args.json else _table(description, config))
 
 
-def _open(args: argparse.Namespace) -> tuple[str, ModelConfig]:
+def _open(args: argparse.Namespace) -> tuple[str, ModelConfig, Adapter | None]:
+    """The format, the config and, of a run with frozen weights, what it trained."""
     options = source_flags.read_options(args)
+    if args.model is not None and is_run(args.model):
+        stored = open_source(args.model, **options)
+        return "run", stored.config, stored.adapter
     if args.model is not None:
-        return open_config(args.model, **options)
+        return *open_config(args.model, **options), None
     if options:
         raise InputError(f"{flag_name(next(iter(options)))} needs a MODEL")
     if args.preset is not None:
-        return "preset", preset(args.preset).model
-    return "config", RunConfig.from_toml(args.config).model
+        return "preset", preset(args.preset).model, None
+    return "config", RunConfig.from_toml(args.config).model, None
 
 
 def _description(format: str, config: ModelConfig) -> dict[str, Any]:

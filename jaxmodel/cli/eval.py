@@ -6,17 +6,19 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from jaxmodel.checkpoint.sources import open_source
+from jaxmodel.checkpoint.sources import on_newest_checkpoint, open_source
 from jaxmodel.cli import runtime
 from jaxmodel.cli.arguments import add_base_argument, given
 from jaxmodel.cli.data_flags import add_columns_argument
-from jaxmodel.config import DataConfig, MeshConfig, RunConfig
+from jaxmodel.config import DataConfig, MeshConfig
 from jaxmodel.formats.run_paths import is_run
+from jaxmodel.formats.stored import StoredModel
 from jaxmodel.terminal import generating
 from jaxmodel.terminal.console import Parser, positive_int
 
 if TYPE_CHECKING:
     from jaxmodel.data.scoring import ScoredData
+    from jaxmodel.model import Model
     from jaxmodel.train.evaluation import Score
 
 
@@ -59,10 +61,20 @@ def _parser() -> Parser:
     return parser
 
 
-def _run_config(source: str) -> RunConfig | None:
+def _open_data(args: argparse.Namespace, config: DataConfig, stored: StoredModel) -> "ScoredData":
     from jaxmodel.checkpoint.runs import RunFolder
+    from jaxmodel.data.scoring import open_scored
 
-    return RunFolder(source).read_record().config if is_run(source) else None
+    run = RunFolder(args.model).read_record().config if is_run(args.model) else None
+    if run and config.eod_id is None and config.tokenizer is None:
+        config = config.replace(eod_id=run.data.eod_id)
+    return open_scored(
+        config,
+        stored.config,
+        stored.assets,
+        seq_len=args.seq_len,
+        trained_length=run.train.seq_len if run else None,
+    )
 
 
 def _report(score: "Score", data: "ScoredData", args: argparse.Namespace) -> str:
@@ -89,26 +101,22 @@ def main(argv: Sequence[str]) -> None:
     sizes = MeshConfig() if args.mesh is None else MeshConfig.parse(args.mesh)
     runtime.prepare(sizes.devices)
 
-    from jaxmodel.checkpoint.models import load
-    from jaxmodel.data.scoring import open_scored
+    from jaxmodel.model.weights import from_stored
     from jaxmodel.sharding import make_mesh
     from jaxmodel.train.evaluation import evaluate
 
-    stored = open_source(args.model, step=args.step, base=args.base, adapter=args.adapter)
-    run = _run_config(args.model)
-    stored.config.check_mesh(sizes)
-    mesh = make_mesh(**sizes.to_dict()) if sizes.devices > 1 else None
-    if run and config.eod_id is None and config.tokenizer is None:
-        config = config.replace(eod_id=run.data.eod_id)
-    data = open_scored(
-        config,
-        stored.config,
-        stored.assets,
-        seq_len=args.seq_len,
-        trained_length=run.train.seq_len if run else None,
-    )
-    model = load(
-        args.model, mesh=mesh, **given(args, "dtype", "rope_length", "step", "base", "adapter")
-    )
+    data: ScoredData | None = None
+
+    def read() -> tuple["Model", "ScoredData"]:
+        nonlocal data
+        stored = open_source(args.model, **given(args, "step", "base", "adapter"))
+        stored = stored.with_rope_length(args.rope_length)
+        stored.config.check_mesh(sizes)
+        mesh = make_mesh(**sizes.to_dict()) if sizes.devices > 1 else None
+        if data is None:  # Before the weights, so that bad data is refused soon; and not per retry.
+            data = _open_data(args, config, stored)
+        return from_stored(stored, dtype=args.dtype, mesh=mesh), data
+
+    model, data = on_newest_checkpoint(read)
     score = evaluate(model, data, batch_size=args.batch_size, data_shards=sizes.data_shards)
     print(_report(score, data, args))

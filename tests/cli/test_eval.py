@@ -1,5 +1,6 @@
 """`jaxmodel eval` against transformers, and the bytes that it counts."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -11,6 +12,8 @@ import pytest
 import tokenizers
 
 import jaxmodel
+from jaxmodel.checkpoint import sources
+from jaxmodel.checkpoint.errors import CheckpointRemoved
 from jaxmodel.cli.main import main
 from jaxmodel.config import DataConfig, preset
 from jaxmodel.data.scoring import open_scored
@@ -22,6 +25,7 @@ from tests.data.helpers import bpe_assets, write_lines, write_pair, write_table
 TEXTS = ["the user asks " * 9, "naïve 🙂", "and the assistant answers the question. " * 5]
 TALKS = [[user("the " * n), answer("naïve " * n), user("and?"), answer("🙂")] for n in (1, 9, 2)]
 TINY = preset("tiny").model
+RUN = Path(__file__).parents[1] / "fixtures" / "stored" / "run-v1"
 
 
 @pytest.fixture(scope="module")
@@ -108,11 +112,33 @@ def test_a_routers_capacity_does_not_depend_on_the_batch(tmp_path, capsys):
 
 
 def test_a_run_is_scored_at_the_length_that_it_trained_on(tmp_path, capsys):
-    run = Path(__file__).parents[1] / "fixtures" / "stored" / "run-v1"
     (tmp_path / "a.txt").write_text(TEXTS[0])
-    found = scored(capsys, run, tmp_path / "a.txt")
-    length = json.loads((run / "run.json").read_text())["config"]["train"]["seq_len"]
+    found = scored(capsys, RUN, tmp_path / "a.txt")
+    length = json.loads((RUN / "run.json").read_text())["config"]["train"]["seq_len"]
     assert (found["seq_len"], found["tokens"]) == (length, len(TEXTS[0]))
+
+
+@pytest.mark.parametrize("words", ["describe", "eval --data a.txt"])
+def test_a_source_is_opened_once(words, tmp_path, monkeypatch):
+    opened, open_run = [], sources.open_run
+    monkeypatch.setattr(sources, "open_run", lambda *a, **k: opened.append(a) or open_run(*a, **k))
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text(TEXTS[0])
+    command, *flags = words.split()
+    assert main([command, str(RUN), *flags]) == 0
+    assert len(opened) == 1
+
+
+def test_a_checkpoint_that_a_live_run_deletes_is_given_up(tmp_path, monkeypatch, capsys):
+    stored = sources.open_run(RUN)
+
+    def removed(name):
+        raise CheckpointRemoved("checkpoints/1")
+
+    checkpoints = [dataclasses.replace(stored, read=removed), stored]
+    monkeypatch.setattr(sources, "open_run", lambda *_, **__: checkpoints.pop(0))
+    (tmp_path / "a.txt").write_text(TEXTS[0])
+    assert "the newest is taken" in scored(capsys, RUN, tmp_path / "a.txt")["notes"]
 
 
 def test_of_a_data_set_the_held_out_split_is_scored(theirs, tmp_path, capsys):
