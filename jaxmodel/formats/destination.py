@@ -13,9 +13,12 @@ from jaxmodel.support.errors import InputError
 from jaxmodel.support.files import PathLike, is_remote, real_path
 from jaxmodel.support.scratch import is_scratch, scratch_folder
 
-_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+_MODEL_MARKERS = ("config.json", _MEGATRON_TRACKER)
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 # A folder is read as a model once it has one of these, so they are removed first and added last.
-_MARKER_FILES = ("config.json", "latest_checkpointed_iteration.txt", _ADAPTER[0])
+_MARKER_FILES = (*_MODEL_MARKERS, _ADAPTER_CONFIG)
 _WEIGHTS = re.compile(
     r"(model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
 )
@@ -85,12 +88,13 @@ def _replaceable(
         raise InputError(f"{path} holds Megatron's checkpoint {trained}; name a new folder")
     if names and not overwrite:
         raise InputError(f"{path} is not empty; name a new folder, or pass --overwrite")
-    own = (*_MARKER_FILES, *ASSET_NAMES, *(_MEGATRON_MODEL if _MARKER_FILES[1] in names else ()))
+    own = [*_MODEL_MARKERS, *ASSET_NAMES]
+    if _MEGATRON_TRACKER in names:
+        own += _MEGATRON_MODEL
+    # An adapter beside a model stays.
+    if _ADAPTER_CONFIG in names and not any(marker in names for marker in _MODEL_MARKERS):
+        own += _ADAPTER_FILES
     old = [name for name in names if name in own or _WEIGHTS.fullmatch(name)]
-    if any(marker in names for marker in _MARKER_FILES[:2]):  # An adapter beside a model stays.
-        old = [name for name in old if name != _ADAPTER[0]]
-    elif _ADAPTER[0] in names:
-        old += [name for name in _ADAPTER[1:] if name in names]
     if old and not holds_model(target):
         raise InputError(
             f"{path} holds {old[0]}, but no model to replace; move that away, or name a new folder"
