@@ -24,7 +24,7 @@ from jaxmodel.formats.tokenizer import is_bytewise
 from jaxmodel.support.errors import InputError
 from jaxmodel.support.progress import track
 
-_CACHE_VERSION = 2  # Part of every cache key: raise it when the same files give other tokens.
+_CACHE_VERSION = 3  # Part of every cache key: raise it when the same files give other tokens.
 _BATCH_CHARACTERS = 1 << 21
 
 

@@ -51,6 +51,7 @@ def test_mask_is_that_of_transformers(tmp_path):
     assert answers.tolist() == expected["assistant_masks"][:-1]
 
 
+@pytest.mark.filterwarnings("ignore:a chat has an empty answer")
 def test_rows_hold_whole_conversations_once_an_epoch(tmp_path):
     chats = [chat(f"{i}?", "z" * (i * 7 % 23)) for i in range(20)]
     options = {"seq_len": 70, "train": 40, "valid": 2, "cache": tmp_path / "cache"}

@@ -98,6 +98,7 @@ def prompt_of(template, messages, **options):
     ],
     ids=["forgetful", "system", "unended", "empty thought", "no stop", "two stops", "last stop"],
 )
+@pytest.mark.filterwarnings("ignore:a chat has an empty answer")
 def test_each_turn_is_learnt_after_its_prompt(template, stops, messages, expected, tmp_path):
     turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
     prompts = [prompt_of(template, messages[:at]) for at in turns]

@@ -145,6 +145,20 @@ def test_which_earlier_answers_get_loss(tmp_path):
     assert [chat.loss_indices for chat in found] == [[1, 3], [3], [3]]
 
 
+@pytest.mark.parametrize("switch", ["train", "loss"])
+def test_a_switch_takes_the_loss_off_an_answer(tmp_path, switch):
+    talk = [user("a"), answer("b") | {switch: False}, user("c"), answer("d") | {switch: True}]
+    turns = [said(m["role"], m["content"], **{switch: m.get(switch)}) for m in talk]
+    found = read(tmp_path, {"messages": talk}, {"conversations": turns})
+    assert [chat.loss_indices for chat in found] == [[3], [3]]
+
+
+def test_an_empty_answer_is_named_if_it_gets_loss(tmp_path):
+    read(tmp_path, {"messages": [user("a"), answer("") | {"weight": 0}, user("b"), answer("c")]})
+    with pytest.warns(Notice, match="empty answer"):
+        read(tmp_path, {"prompt": "a", "completion": ""})
+
+
 TALK = [user("q"), answer("a")]
 
 
@@ -152,6 +166,7 @@ TALK = [user("q"), answer("a")]
     "record",
     [
         {"question": "q", "answer": "a"},
+        {"Question": "q", "Answer": "a"},
         {"instruction": "q", "context": "", "response": "a", "category": "c"},
         {"prompt": "q", "completion": "a", "instruction": "q", "output": "a"},
         {"prompt": "q", "chosen": "a", "rejected": "r"},
@@ -160,7 +175,7 @@ TALK = [user("q"), answer("a")]
         {"instruction": "q", "input": "", "chosen": "a", "rejected": "r"},
         {"conversations": [said("human", "q")], "chosen": said("gpt", "a"), "rejected": {}},
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_an_unclear_layout_names_its_columns_and_a_fix_that_works(tmp_path, record):
     with pytest.raises(InputError, match=rf"line 1: .*{re.escape(str(list(record)))}") as caught:
@@ -202,6 +217,7 @@ def test_what_is_left_out_is_named(tmp_path, record, message):
     [
         ({"conversations": [said("bot", "a")]}, (), "message 1 is \"from\" 'bot'"),
         ({"conversations": [said("function_call", "f(")]}, (), "must be JSON"),
+        ({"messages": [{"role": "gpt", "content": "a"}]}, (), r"rename the roles \['gpt'\]"),
         ({"conversations": "hello"}, (), "must be a list of messages"),
         ({"conversations": [SYSTEM, *TALK], "system": "x"}, (), "two system prompts"),
         ({"instruction": "q", "output": 4}, (), '"output" must be a string, not 4'),
@@ -214,7 +230,7 @@ def test_what_is_left_out_is_named(tmp_path, record, message):
         ({"body": "a"}, ["txt=body"], "did you mean 'text'"),
         ({"body": "a"}, ["prompt=body"], "is not one layout"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_record_is_named(tmp_path, record, columns, message):
     with pytest.raises(InputError, match=message):

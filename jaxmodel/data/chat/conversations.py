@@ -36,8 +36,10 @@ def read_conversation(record: Mapping[str, Any]) -> Conversation:
     if not isinstance(record["messages"], list):
         raise InputError('"messages" must be a list')
     messages = [checked_message(value, n) for n, value in enumerate(record["messages"], 1)]
-    if not any(message["role"] == "assistant" for message in messages):
-        raise InputError('no message has the role "assistant", so nothing can be learnt')
+    roles = list(dict.fromkeys(message["role"] for message in messages))
+    if "assistant" not in roles:
+        fix = "add an answer" if set(roles) <= set(ROLES) else f"rename the roles {roles!r:.80}"
+        raise InputError(f'no message has the role "assistant", so nothing can be learnt; {fix}')
     loss_indices = []
     for index, message in enumerate(messages):
         is_assistant = message["role"] == "assistant"
@@ -53,4 +55,6 @@ def read_conversation(record: Mapping[str, Any]) -> Conversation:
             notice(f"a {message['role']!r} message has a weight, but only 'assistant' is learnt")
         if weight and is_assistant:
             loss_indices.append(index)
+            if not any(message.get(key) for key in ("content", "tool_calls", "reasoning_content")):
+                notice("a chat has an empty answer, which teaches silence; fill it in or remove it")
     return Conversation(messages, _variables(record), loss_indices)

@@ -17,7 +17,6 @@ _SPEAKERS = {
     **dict.fromkeys(("function_call", "tool_call"), "function_call"),
     **dict.fromkeys(("observation", "tool", "function_response", "tool_response"), "tool"),
 }
-_LOSS_SWITCHES = ("loss", "train")
 
 
 def from_messages(record: Record) -> Conversation:
@@ -89,6 +88,8 @@ def _turns(record: Record, column: str) -> list[Any]:
         raise InputError(f'"{column}" must be a list of messages, or such a list as JSON text')
     messages: list[Any] = []
     for number, turn in enumerate(map(_parsed, turns), 1):
+        if isinstance(turn, dict) and any(turn.get(key) is False for key in ("loss", "train")):
+            turn = turn | {"weight": 0}
         if not isinstance(turn, dict) or turn.get("role") or "from" not in turn:
             messages.append(turn)
             continue
@@ -125,8 +126,6 @@ def _from_speaker(turn: Record, number: int) -> dict[str, Any]:
     if turn.get("value") is None and not turn.get("tool_calls"):
         raise InputError(f'message {number} needs a "value" beside its "from"')
     message = {k: v for k, v in turn.items() if k not in ("from", "value") and v is not None}
-    if any(message.get(switch) is False for switch in _LOSS_SWITCHES):
-        message["weight"] = 0
     if role != "function_call":
         return message | {"role": role, "content": turn.get("value")}
     calls = _parsed(turn.get("value"))

@@ -171,7 +171,8 @@ def _pair(question: str, answer: str, filled: Sequence[str]) -> dict[str, str]:
 
 
 def _first(wanted: Sequence[str], filled: Sequence[str]) -> str | None:
-    return next((name for name in wanted if name in filled), None)
+    """The first of the wanted columns, as the file spells it."""
+    return next((name for word in wanted for name in filled if name.lower() == word), None)
 
 
 def _flag(names: Mapping[str, str]) -> str:
