@@ -194,7 +194,7 @@ def replay(
         recording = Recording.load(recording)
     if is_port(model):
         candidate, dtype = prepare_port(model, recording.config, options)(recording)
-        return judge(recording, candidate, None, dtype=dtype, tolerance=tolerance)
+        return judge(recording, candidate, None, dtype=dtype, tolerance=options.tolerance)
     stored = open_second(model, runs=False)
     require_comparable(recording.config, stored.config)
     require_bridge_for_gradients(against, grads=bool(recording.gradients))
@@ -202,7 +202,7 @@ def replay(
     if not recording.own_rope_length:
         stored = _with_same_rope_length(model, stored, recording.config.rope_length)
     candidate, dtype = choose_model(model, stored, options, recording.dtype)
-    return judge(recording, candidate, stored, dtype=dtype, tolerance=tolerance)
+    return judge(recording, candidate, stored, dtype=dtype, tolerance=options.tolerance)
 
 
 def compare(
@@ -248,7 +248,7 @@ def compare(
             model, ours, chosen, our_dtype, mesh, grads=False, pinned=pinned, for_port=True
         )
         candidate, their_dtype = choose(recording)
-        return judge(recording, candidate, None, dtype=their_dtype, tolerance=tolerance)
+        return judge(recording, candidate, None, dtype=their_dtype, tolerance=options.tolerance)
 
     other, theirs = (model, opened) if other is None else (other, open_second(other))
     theirs = _with_same_rope_length(other, theirs, rope_length)
@@ -260,7 +260,7 @@ def compare(
         _require_in_pytorch(other, against)
     candidate, their_dtype = choose_model(other, theirs, options, our_dtype)
     recording = _record(model, ours, chosen, our_dtype, mesh, grads=grads, pinned=pinned)
-    report = judge(recording, candidate, theirs, dtype=their_dtype, tolerance=tolerance)
+    report = judge(recording, candidate, theirs, dtype=their_dtype, tolerance=options.tolerance)
     weights = [with_detail(weight, ours, theirs) for weight in report.weights]
     return dataclasses.replace(report, weights=weights)
 

@@ -1,5 +1,6 @@
 """Which candidate a call means, and whether its options suit that candidate."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
@@ -26,6 +27,14 @@ from torch_bridge.switches import QUANTIZATIONS
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
+def _checked_tolerance(value: Any) -> float:
+    """As a Python float, since a report is written as JSON."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if not isinstance(value, bool | str | bytes) and 0 < float(value) < math.inf:
+            return float(value)
+    raise InputError(f"the tolerance must be a finite number above 0, not {value!r}")
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The options of `replay` that describe the candidate."""
@@ -43,8 +52,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.against not in ("torch", "transformers"):
             raise InputError(f"against must be 'torch' or 'transformers', not {self.against!r}")
-        if self.tolerance is not None and not 0 < self.tolerance < math.inf:
-            raise InputError(f"the tolerance must be above 0 and finite, not {self.tolerance}")
+        if self.tolerance is not None:
+            object.__setattr__(self, "tolerance", _checked_tolerance(self.tolerance))
         if self.quantize not in (None, *QUANTIZATIONS):
             advice = suggestion(str(self.quantize), QUANTIZATIONS)
             raise InputError(f"quantize cannot be {self.quantize!r}; {advice}")

@@ -114,6 +114,17 @@ def test_bad_tokens(tokens):
         parity.compare(model(), tokens=tokens)
 
 
+@pytest.mark.parametrize("tolerance", ["tight", "1e-3", [1e-3], True, 0])
+def test_a_bad_tolerance(tolerance):
+    with pytest.raises(InputError, match="tolerance must be a finite number"):
+        parity.compare(model(), tolerance=tolerance)
+
+
+def test_a_numpy_tolerance_gives_a_report_that_can_be_written():
+    report = parity.replay(RECORDING, MODEL, tolerance=np.float32(0.5))
+    assert json.loads(report.to_json())["passed"]
+
+
 def test_two_different_models_are_refused():
     config = model().config
     other = dataclasses.replace(model(), config=config.replace(layers=config.stack[::-1]))
