@@ -1,6 +1,7 @@
 """Tests on `npu:0` of the real torch_npu over the null runtime. `test_wheel.py` starts them."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -119,14 +120,15 @@ def test_a_seed_samples_the_cpus_tokens():
     assert_generates_the_cpus_tokens(npu, cpu, TOKENS, temperature=0.8, top_k=20, top_p=0.9)
 
 
-def test_a_longer_generation_waits_no_more_often():
+def test_each_further_token_waits_only_for_its_own_copy():
     npu, _ = twins(random_stored(CONFIGS["hybrid"]), "bfloat16")
     counts = []
     for steps in (3, 3, 9):
         drain()
         npu.generate(TOKENS, max_new_tokens=steps, temperature=1.0, top_p=0.9, **LAYOUTS["padded"])
-        counts.append(len(waits(drain())))
-    assert counts[1] == counts[2]  # The first also had the graph's trial.
+        counts.append(Counter(waits(drain())))
+    # The first also had the graph's trial.
+    assert counts[2] == counts[1] + Counter({"sync": 6, "copy to host": 6})
 
 
 def test_blackmamba_generates():

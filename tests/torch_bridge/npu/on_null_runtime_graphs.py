@@ -15,7 +15,7 @@ from torch_bridge.step import Step
 
 PADDED = LAYOUTS["padded"]
 EVERY_MODEL = MODELS | {f"fused {name}": config for name, config in CONFIGS.items()}
-TOKEN_COPY = "aclnnInplaceCopy"
+STEP = ["replay", "sync", "copy to host"]
 
 
 def from_last_capture(events):
@@ -39,7 +39,7 @@ def test_a_step_is_one_replay_and_its_capture_never_waits(name):
     assert len(captured(events)) > 20
     assert not waits(captured(events))
     events = from_last_capture(events)
-    assert events[events.index("replay") :][:6] == ["replay", TOKEN_COPY] * 3
+    assert events[events.index("replay") :][: 3 * len(STEP)] == STEP * 3
 
 
 @pytest.mark.parametrize(
