@@ -10,7 +10,6 @@ from torch import Tensor
 
 from jaxmodel.config import LayerConfig
 from jaxmodel.support.errors import InputError
-from jaxmodel.support.memory import host_memory, require_memory
 from torch_bridge.device import memory_errors
 from torch_bridge.ranks import Ranks
 
@@ -56,11 +55,10 @@ class Cache:
             )
         what = f"a cache of {batch_size} x {max_length} tokens"
         sizes = [size for layer in layers for size in _state_sizes(layer, max_length)]
-        if device.type == "cpu":  # There, running out ends the process with no error.
+        if device.type == "cpu":
             needed = batch_size * sum(size.row_bytes for size in sizes)
-            require_memory(
-                needed, host_memory(), f"cpu has no memory for {what}, which", _MEMORY_ADVICE
-            )
+            refusal = f"cpu has no memory for {what}, which"
+            layers[0].ranks.require_host_memory(needed, refusal, _MEMORY_ADVICE)
         with memory_errors(device, what, _MEMORY_ADVICE):
             self.states = [layer.empty_states(batch_size, max_length) for layer in layers]
         self._layout = _layout(layers)

@@ -13,7 +13,6 @@ from jaxmodel.config.sampling import Sampling
 from jaxmodel.config.weights import vocabulary_specs
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.support.errors import InputError, notice, suggestion
-from jaxmodel.support.memory import host_memory, require_memory
 from torch_bridge import generation
 from torch_bridge.cache import Cache
 from torch_bridge.device import memory_errors, usable_device
@@ -30,7 +29,7 @@ from torch_bridge.switches import PREFILL_CHUNK, QUANTIZATIONS
 from torch_bridge.tensors import compute_dtype, to_array, to_tensor
 
 _MEMORY_ADVICE = (
-    "use a 16-bit dtype or --quantize int8, or spread the model over more devices with torchrun"
+    "use a 16-bit dtype or --quantize int8, or spread the model over more {} with torchrun"
 )
 
 
@@ -99,16 +98,15 @@ class Model(Stack):
                 f"{ranks.count} ranks do not divide {'; '.join(whole)}. Each holds all of that, "
                 "so another number of ranks may need less memory"
             )
-        if source.device.type == "cpu":  # There, running out ends the process with no error.
-            require_memory(source.total_bytes(), host_memory(), "the weights", _MEMORY_ADVICE)
+        on_cpu = source.device.type == "cpu"
+        advice = _MEMORY_ADVICE.format("hosts" if on_cpu else "devices")
+        if on_cpu:
+            ranks.require_host_memory(source.total_bytes(), "the weights", advice)
         # HCCL connects at the first collective of each kind, and soon gives up on a late rank. So
         # the ranks connect before they load, and wait for the slowest over that connection.
         ranks.barrier(source.device)
         # The weights outlive a caller's inference mode, and views of them need a version counter.
-        with (
-            memory_errors(source.device, "the weights", _MEMORY_ADVICE),
-            torch.inference_mode(False),
-        ):
+        with memory_errors(source.device, "the weights", advice), torch.inference_mode(False):
             model = cls(source)
         ranks.barrier(source.device)
         return model

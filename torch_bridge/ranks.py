@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from jaxmodel.support.errors import InputError
+from jaxmodel.support.memory import host_memory, require_memory
 
 _BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
 
@@ -40,6 +41,16 @@ class Ranks:
         if self.count > 1:
             raise InputError("a model on several ranks cannot be pickled; keep its state_dict()")
         return type(self), ()
+
+    def require_host_memory(self, each: int, what: str, fix: str) -> None:
+        """Refuse a size that this host cannot hold once for each of the ranks on it.
+
+        On a CPU, running out of memory ends the process with no error.
+        """
+        local = os.environ.get("LOCAL_WORLD_SIZE", "")
+        sharing = min(self.count, int(local)) if local.isdecimal() else 1
+        where = f" on this host's {sharing} ranks" if sharing > 1 else ""
+        require_memory(each * sharing, host_memory(), what + where, fix)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of the ranks' tensors, added in float32. It may overwrite `x`."""
@@ -96,7 +107,6 @@ def torchrun_group(device: torch.device) -> Iterator["dist.ProcessGroup | None"]
     # HCCL gives the ranks 120 s to connect, and one of them may still be downloading the model.
     os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "3600")
     dist.init_process_group(_BACKENDS[device.type])
-    try:
-        yield dist.group.WORLD
-    finally:
-        dist.destroy_process_group()
+    yield dist.group.WORLD
+    # Not after an error: this can wait for ranks that are in a collective, and hide the message.
+    dist.destroy_process_group()

@@ -5,15 +5,17 @@ check that failed, and 2 for bad input.
 """
 
 import argparse
+import contextlib
+import fcntl
 import importlib
 import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NoReturn, TextIO
 
 from jaxmodel.support.errors import InputError, Notice
-from jaxmodel.support.progress import say
 from jaxmodel.support.version import __version__
 from jaxmodel.terminal.platforms import skip_absent_tpu
 
@@ -48,10 +50,11 @@ def run_command(prog: str, command: Callable[[], int | None]) -> int:
     """Run a command and return its exit status, with no traceback for bad input."""
     skip_absent_tpu()
     show_warning = warnings.showwarning
+    screen = sys.stderr  # A command silences the progress of all ranks but the first.
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, Notice):
-            say(f"{prog}: note: {message}")
+            _say_once(f"{prog}: note: {message}", screen)
         else:
             show_warning(message, category, *where, **more)
 
@@ -66,10 +69,35 @@ def run_command(prog: str, command: Callable[[], int | None]) -> int:
         except BrokenPipeError:
             return 141
         except (InputError, OSError, MemoryError) as error:
-            say(f"{prog}: error: {' '.join(_explained(error).splitlines())}")
+            _say_once(f"{prog}: error: {' '.join(_explained(error).splitlines())}", screen)
             return 2
         finally:
             _drop_unwritable_output()
+
+
+def _say_once(line: str, screen: TextIO) -> None:
+    """Print a line, unless another of torchrun's ranks has printed it to the same place."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if path := _shared_record(screen):
+                record, entry = stack.enter_context(path.open("a+")), f"{line!a}\n"
+                # Held until the line is out: once one rank exits, torchrun kills the others.
+                fcntl.flock(record, fcntl.LOCK_EX)
+                record.seek(0)
+                if entry in record.readlines():
+                    return
+                os.write(record.fileno(), entry.encode())
+        with contextlib.suppress(OSError):
+            print(line, file=screen, flush=True)
+
+
+def _shared_record(screen: TextIO) -> Path | None:
+    """A file for the ranks that share this stream, in torchrun's new folder for each attempt."""
+    own = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent
+    if own.name != os.environ.get("LOCAL_RANK") or not own.parent.name.startswith("attempt_"):
+        return None
+    stream = os.fstat(screen.fileno())
+    return own.parent / f"printed-{stream.st_dev}-{stream.st_ino}.txt"
 
 
 def _explained(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """A model cut over several ranks."""
 
 import concurrent.futures
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -26,7 +27,8 @@ from jaxmodel.config.weights import weight_specs
 from jaxmodel.formats import StoredModel
 from jaxmodel.formats.adapters import Adapter
 from jaxmodel.formats.stored import PartReader
-from jaxmodel.support.errors import InputError, Notice
+from jaxmodel.support.errors import InputError, Notice, notice, require
+from jaxmodel.terminal.console import run_command
 from tests.helpers import assert_close, random_stored, random_weight
 from tests.torch_bridge.gloo import model_of_kind, on_ranks
 from tests.torch_bridge.models import CONFIGS, build, held_bytes, random_tokens
@@ -194,6 +196,15 @@ def test_ranks_load_a_hugging_face_folder_and_merge_its_adapter(quantize, tmp_pa
         assert_close(logits, Model.from_stored(tuned, **options)(tokens).logits)
 
 
+def torchrun(count, *words):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [*command, *words], env=environment, capture_output=True, text=True, timeout=240
+    )
+
+
 @pytest.mark.parametrize(
     ("count", "flags"), [(2, []), pytest.param(4, ["--quantize", "int8"], marks=pytest.mark.slow)]
 )
@@ -201,19 +212,85 @@ def test_torchrun_generates_the_tokens_of_one_process(folder, capsys, count, fla
     words = ["generate", folder, "--prompt", "One", "--prompt", "A longer one", "--json"]
     words += ["--temperature", "0.7", "--device", "cpu", *flags]
     assert main(words) == 0
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    job = subprocess.run(
-        [*torchrun, "-m", "torch_bridge", *words],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
+    job = torchrun(count, "-m", "torch_bridge", *words)
     assert job.returncode == 0, job.stderr
     assert job.stderr.count(f"experts over {count} ranks") == 1
     two, one = (map(json.loads, out.splitlines()) for out in (job.stdout, capsys.readouterr().out))
     assert list(two) == list(one)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [["--no-such-flag"], ["--prompt", "a"]], ids=["flag", "model"])
+def test_torchrun_prints_an_error_of_all_ranks_once(words, tmp_path):
+    job = torchrun(4, "-m", "torch_bridge", "generate", str(tmp_path / "missing"), *words)
+    assert job.returncode
+    assert job.stderr.count("torch-bridge: error:") == 1
+
+
+@pytest.mark.slow
+def test_torchrun_prints_what_only_the_second_rank_meets(folder, tmp_path):
+    script = """
+import os, torch, torch_bridge
+from jaxmodel.support.errors import notice
+from torch_bridge.cli.main import main
+if os.environ["RANK"] == "1":
+    torch_bridge.Model.project = lambda *_: notice("mine alone") or torch.empty(2**58)
+raise SystemExit(main())
+"""
+    (tmp_path / "script.py").write_text(script)
+    job = torchrun(2, tmp_path / "script.py", "generate", folder, "--prompt=a", "--device=cpu")
+    for line in ("note: mine alone", "error: cpu has no memory"):
+        assert job.stderr.count(f"torch-bridge: {line}") == 1, job.stderr
+
+
+@pytest.fixture
+def attempt(tmp_path, monkeypatch):
+    """`attempt(rank, message)` runs a command that fails, as torchrun would start it."""
+
+    def run(rank, message, folder="attempt_0"):
+        own = tmp_path / folder / str(rank)
+        own.mkdir(parents=True)
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(own / "error.json"))
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        assert run_command("x", lambda: notice("shared") or require(False, message)) == 2
+
+    return run
+
+
+@pytest.mark.filterwarnings("always:shared")
+def test_ranks_print_each_line_once_in_each_attempt(attempt, capfd):
+    for rank, message in ((1, "all"), (0, "all"), (2, "own"), (3, "all")):
+        attempt(rank, message)
+    assert capfd.readouterr().err == "x: note: shared\nx: error: all\nx: error: own\n"
+    attempt(0, "all", "attempt_1")
+    assert capfd.readouterr().err == "x: note: shared\nx: error: all\n"
+
+
+@pytest.mark.filterwarnings("ignore:shared")
+def test_a_rank_with_its_own_log_prints_there_too(attempt, tmp_path):
+    for rank in range(2):
+        with (tmp_path / f"{rank}.log").open("w") as log, contextlib.redirect_stderr(log):
+            attempt(rank, "all")
+        assert (tmp_path / f"{rank}.log").read_text() == "x: error: all\n"
+
+
+def test_ranks_on_one_host_share_its_memory(monkeypatch):
+    def run(group):
+        return build("hybrid", group=group)
+
+    model, _ = on_ranks(2, run)
+    monkeypatch.setattr("torch_bridge.ranks.host_memory", lambda: 1.5 * held_bytes(model))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")  # Each rank has a host of its own.
+    on_ranks(2, run)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(InputError, match=r"weights on this host's 2 ranks .* more hosts"):
+        on_ranks(2, run)
+
+    row = sum(x.nbytes for x in model.init_cache(1, 9).tensors_of(0, 9))
+    monkeypatch.setattr("torch_bridge.ranks.host_memory", lambda: 3 * row)
+    model.init_cache(1, 9)
+    with pytest.raises(InputError, match="2 x 9 tokens, which on this host's 2 ranks"):
+        model.init_cache(2, 9)
 
 
 def test_a_rank_that_loads_slowly_does_not_end_the_others(monkeypatch):
