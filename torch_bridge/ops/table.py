@@ -10,7 +10,6 @@ from torch_bridge.ops.families.latent import LatentOperators
 from torch_bridge.ops.families.mixers import MixerOperators
 from torch_bridge.ops.families.routing import RoutingOperators
 from torch_bridge.ops.operator import Operator
-from torch_bridge.ops.paths import Dispatcher
 
 
 class Operators(
@@ -32,9 +31,3 @@ FUSABLE = {
     if isinstance(operator, Operator)
 }
 """Each operator with two paths, by name."""
-
-
-def operator_names() -> set[str]:
-    """Every operator, fusable or not. `attention` counts as its prefill and decoding forms."""
-    methods = {name for name in {*dir(Operators)} - {*dir(Dispatcher)} if not name.startswith("_")}
-    return methods - {"attention"} | set(FUSABLE)

@@ -8,7 +8,8 @@ import torch
 from tests.torch_bridge.ops.test_fused import changed, plant
 from torch_bridge.cli.main import main
 from torch_bridge.ops import Operators
-from torch_bridge.ops.table import FUSABLE, operator_names
+from torch_bridge.ops.paths import Dispatcher
+from torch_bridge.ops.table import FUSABLE, Operators
 from torch_bridge.selfcheck import checks
 from torch_bridge.selfcheck.samples import samples
 from torch_bridge.switches import KERNELS, PLAIN_VARIABLE
@@ -90,7 +91,9 @@ def test_a_faulty_plain_operator_gets_no_switch(ascend, only, capsys, monkeypatc
 
 def test_every_operator_has_a_sample_and_a_switch():
     found = samples(torch.float32) + samples(torch.bfloat16)
-    assert {sample.operator for sample in found} == operator_names()
+    methods = {name for name in {*dir(Operators)} - {*dir(Dispatcher)} if not name.startswith("_")}
+    methods.remove("attention")  # It counts as its prefill and decoding forms.
+    assert {sample.operator for sample in found} == methods | set(FUSABLE)
     assert FUSABLE.keys() == KERNELS.keys()
 
 
