@@ -3,18 +3,34 @@
 import textwrap
 from collections.abc import Iterable
 
+from jaxmodel.formats.megatron import value_types as types
 from jaxmodel.formats.megatron.flag_table import SECTIONS, Flag
 from jaxmodel.formats.megatron.stacks import GPT_MODULES, MAMBA_MODULES, REFUSED_MODULES
 from jaxmodel.formats.megatron.unsupported_flags import NO_EFFECT, REFUSED
 
-_HEAD = """# Megatron and MindSpeed flags
+_HEAD = f"""# Megatron and MindSpeed flags
 
 <!-- Generated: python -m jaxmodel.formats.megatron.reference > docs/megatron-flags.md -->
 
 Every flag that `jaxmodel pretrain` knows; [megatron.md](megatron.md) is the manual. Defaults are
 upstream's. An honoured flag that does not apply to the model, such as `--long-factor` without
 longrope, is reported with those that have no effect. Any other flag is an error.
+
+A size is {types.SIZE.wording}, and a length {types.LENGTH.wording}.
+A count is {types.COUNT.wording}. Ranges and comparisons, such as `> 0`, allow fractions.
 """
+_SHORT = {
+    types.SIZE: "size",
+    types.LENGTH: "length",
+    types.COUNT: "count",
+    types.TEXT: "word",
+    types.WORDS: "words",
+    types.NUMBER: "number",
+    types.AMOUNT: "`>= 0`",
+    types.POSITIVE: "`> 0`",
+    types.SHARE: "`[0, 1]`",
+    types.RATE: "`[0, 1)`",
+}
 
 
 def summary() -> str:
@@ -59,11 +75,9 @@ def _row(flag: Flag) -> str:
     default = flag.default
     if isinstance(default, tuple):
         default = ",".join(map(str, default))
-    value = (
-        flag.value_type.wording.replace("[0]*3+[1]*5", "`[0]*3+[1]*5`")
-        if flag.value_type
-        else "switch"
-    )
+    value = "switch"
+    if kind := flag.value_type:
+        value = _SHORT.get(kind) or kind.wording.replace("[0]*3+[1]*5", "`[0]*3+[1]*5`")
     return f"| `{flag.name}` | {value} | {'' if default is None else default} | {flag.meaning} |"
 
 

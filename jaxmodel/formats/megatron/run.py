@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jaxmodel.config import (
     AttentionConfig,
+    MLPConfig,
     ModelConfig,
     MoEConfig,
     RunConfig,
@@ -52,6 +53,7 @@ def read_run(flags: Flags, *, devices: int | None = None, launch: bool = False) 
         require(flags.given("data_path", "train_data_path"), "training needs --data-path; add it")
         if flags.given("save"):
             flags.needed("save_interval", "--save")
+    _note_default_expert_width(flags, model)
     if flags.fix_router:
         notice("--fix-router is a benchmark mode of MindSpeed; real routing is used")
     if flags.given("seq_aux") and _balances_sequences(model):
@@ -83,6 +85,18 @@ def _check_training(flags: Flags, model: ModelConfig) -> None:
         "--mtp-after-norm is refused for training with --mtp-num-layers above 1: MindSpeed then "
         "norms the input of the first depth alone; remove it, or train one depth",
     )
+
+
+def _note_default_expert_width(flags: Flags, model: ModelConfig) -> None:
+    """Experts beside dense layers or a shared expert are nearly always meant to be narrower."""
+    moe = next(iter(branches_of(model, MoEConfig)), None)
+    if not moe or flags.given("moe_ffn_hidden_size", "moe_intermediate_size"):
+        return
+    if moe.shared or branches_of(model, MLPConfig):
+        notice(
+            f"there is no --moe-ffn-hidden-size, so as upstream each of the {moe.experts} experts "
+            f"is as wide as a dense MLP ({moe.expert.width}); add it if they should be narrower"
+        )
 
 
 def _balances_sequences(model: ModelConfig) -> bool:

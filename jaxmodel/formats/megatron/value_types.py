@@ -36,7 +36,8 @@ def _listed(item: ValueType, wording: str) -> ValueType:
 
 
 def choice(*options: str) -> ValueType:
-    return ValueType(f"one of {', '.join(options)}", lambda word: options[options.index(word)])
+    wording = f"one of {', '.join(options)}" if options[1:] else options[0]
+    return ValueType(wording, lambda word: options[options.index(word)])
 
 
 def _split(word: str) -> tuple[float, ...]:

@@ -49,6 +49,16 @@ def notices(text):
     return [str(warning.message) for warning in caught]
 
 
+@pytest.mark.parametrize("mixed", ["--first-k-dense-replace 1 ", "--n-shared-experts 1 "])
+def test_experts_as_wide_as_the_dense_mlp_beside_them_get_a_notice(mixed):
+    flags = MOE + "--ffn-hidden-size 200 "
+    assert run(flags + mixed).model.moe.expert.width == 200
+    (said,) = notices(flags + mixed)
+    assert "no --moe-ffn-hidden-size" in said
+    assert "(200)" in said
+    assert notices(flags) == notices(MOE + mixed + "--moe-ffn-hidden-size 20") == []
+
+
 def test_the_flag_page_is_current():
     page = Path(__file__).parents[3] / "docs" / "megatron-flags.md"
     assert page.read_text() == reference.markdown() + "\n", "regenerate it; its head says how"
@@ -94,6 +104,7 @@ def test_syntax():
         (GPT + "--data-path a \N{EM DASH}swiglu", "write plain hyphens"),
         (GPT + "--no-position-embedding", "goes only with rope"),
         ("pretrain_gpt.py " + GPT, "pretrain_gpt.py"),
+        (GPT + "--dataloader-type cyclic", "; use single$"),
         (GPT + "--lr", "--lr needs"),
         (GPT + "--lr nan", "--lr needs"),
         (GPT + "--swiglu true", "--swiglu is a switch"),
