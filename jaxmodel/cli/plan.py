@@ -30,7 +30,7 @@ def _parser() -> Parser:
     add("--preset", metavar="NAME", help=f"one of: {', '.join(PRESETS)}")
     add("--config", metavar="FILE.toml", help="a run config")
     add("--model", metavar="MODEL", help="a model folder, a run folder or a hub id")
-    add("--megatron", nargs=argparse.REMAINDER, help="all that follows is a launch script's flags")
+    add("--megatron", action="store_true", help="take all other flags as a launch script's")
     add = parser.add_argument
     add("--topology", required=True, metavar="NAME", help="such as v5e-256, v5p-128 or v6e-64")
     add("--mesh", metavar="AXES", help="plan this layout alone: fsdp=16,tp=4")
@@ -45,15 +45,15 @@ def _parser() -> Parser:
     return parser
 
 
-def _run_config(args: argparse.Namespace, devices: int) -> RunConfig:
+def _run_config(args: argparse.Namespace, script: list[str], devices: int) -> RunConfig:
     if args.preset is not None:
         return preset(args.preset)
     if args.config is not None:
         return RunConfig.from_toml(args.config)
-    if args.megatron is not None:
+    if args.megatron:
         from jaxmodel.formats import megatron
 
-        return megatron.run_config(args.megatron, devices=devices)
+        return megatron.run_config(script, devices=devices)
     from jaxmodel.checkpoint.sources import open_config
 
     model = open_config(args.model)[1]
@@ -79,7 +79,10 @@ def _check_layout(config: RunConfig, topology: Topology) -> None:
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args, script = parser.parse_known_args(argv)
+    if script and not args.megatron:
+        parser.error(f"unrecognized arguments: {' '.join(script)}")
     topology = Topology.parse(args.topology)
     mesh = args.mesh and MeshConfig.parse(args.mesh)
     estimate = args.estimate or not has_compiler()
@@ -87,7 +90,7 @@ def main(argv: list[str]) -> int:
         os.environ["JAX_PLATFORMS"] = "cpu"  # Tracing needs no device, so it takes none.
     else:
         topology.devices()
-    config = _run_config(args, topology.device_count)
+    config = _run_config(args, script, topology.device_count)
     train = config.train.replace(**given(args, *_FIELDS))
     config = config.replace(train=train, mesh=mesh or config.mesh)
     if mesh or config.mesh.devices > 1:
@@ -99,5 +102,6 @@ def main(argv: list[str]) -> int:
     from jaxmodel.plan import report, search
 
     plans = search.best_first(layouts, topology, args.candidates, estimate=estimate)
-    print(json.dumps(report.as_json(plans), indent=2) if args.json else report.as_text(plans))
+    text = report.as_text(plans, megatron=args.megatron)
+    print(json.dumps(report.as_json(plans), indent=2) if args.json else text)
     return 0 if plans[0].fits else 1

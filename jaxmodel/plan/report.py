@@ -75,7 +75,8 @@ def _size(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.2f} MiB"
 
 
-def as_text(plans: Sequence[Plan]) -> str:
+def as_text(plans: Sequence[Plan], *, megatron: bool = False) -> str:
+    """With `megatron`, the advice names a launch script's flags, as `jaxmodel pretrain` needs."""
     plan, run = plans[0], plans[0].config.train
     lines = [
         f"{count_parameters(plan.config.model):,} parameters on {plan.topology} "
@@ -86,7 +87,7 @@ def as_text(plans: Sequence[Plan]) -> str:
         f"Memory on each device: {_size(plan.memory)} of {_size(plan.topology.chip.memory)}",
         *(f"  {name:<13}{_size(size):>12}" for name, size in _parts(plan).items() if size),
         "",
-        *(_costs(plan) if plan.fits else [_advice(plan)]),
+        *(_costs(plan) if plan.fits else [_advice(plan, megatron)]),
     ]
     if plans[1:]:
         lines += ["", f"Also {plan.method}:"]
@@ -132,10 +133,18 @@ def _collective_row(one: Collective) -> str:
     return f"  {one.kind:<20}{axes:<15}{count:>7} x{size:>14}"
 
 
-def _advice(plan: Plan) -> str:
+def _advice(plan: Plan, megatron: bool) -> str:
     if plan.weights + plan.optimizer >= (plan.temporaries or 0):
-        return "The weights and the optimiser are too large: raise fsdp, or take a larger slice."
-    return (
-        "The temporaries (activations and gradients) are too large: try --remat full, more "
-        "--accumulation, cp for a long sequence, or a larger slice."
-    )
+        cause, remedy = "The weights and the optimiser", "more fsdp"
+        if megatron:
+            replicated = plan.config.mesh.dp > 1
+            remedy = "--use-distributed-optimizer" if replicated else "more tensor parallelism"
+    else:
+        cause = "The temporaries (activations and gradients)"
+        remedy = "--remat full, more --accumulation, cp for a long sequence"
+        if megatron:
+            remedy = (
+                "--recompute-granularity full, a smaller --micro-batch-size, "
+                "--context-parallel-size for a long sequence"
+            )
+    return f"{cause} are too large: try {remedy}, or a larger slice."

@@ -78,6 +78,22 @@ def test_the_command_needs_no_compiler(topology, mesh, fits, capsys, monkeypatch
         assert gathers["bytes"] == pytest.approx(2 * 2 * plan["parameters"] * 7 / 8, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("size", "advice"),
+    [
+        ("--vocab-size 16000000 --seq-length 1", "--use-distributed-optimizer"),
+        ("--vocab-size 128 --seq-length 4096 --micro-batch-size 4096", "--micro-batch-size"),
+    ],
+)
+def test_a_script_is_advised_in_its_own_flags_and_ours_may_follow_it(size, advice, capsys):
+    script = f"""--num-layers 1 --hidden-size 512 --num-attention-heads 4 {size}
+        --max-position-embeddings 4096"""
+    assert main(f"plan --megatron {script} --topology v5e-4 --estimate".split()) == 1
+    assert advice in capsys.readouterr().out
+    assert main(f"plan --preset tiny {script} --topology v5e-4".split()) == 2
+    assert "unrecognized arguments: --num-layers" in capsys.readouterr().err
+
+
 def test_slices_count_cores_and_links_count_one_direction():
     slices = [Topology.parse(name) for name in ("v5p-12288", "tpu7x-128", "v6e-256")]
     assert [(s.chips, s.device_count) for s in slices] == [(6144, 6144), (64, 128), (256, 256)]
