@@ -68,8 +68,11 @@ def test_what_peft_cannot_adapt_is_named(tmp_path):
         formats.write_model(tuned(tmp_path / "base"), tmp_path / "adapter", format="peft")
     with pytest.raises(InputError, match="no LoRA adapters"):
         formats.write_model(formats.open_model(tmp_path / "base"), tmp_path / "b", format="peft")
-    with pytest.raises(InputError, match="is a PEFT adapter; name its base"):
+    with pytest.raises(InputError, match=r"is a PEFT adapter; name its base.*To train on it"):
         formats.open_model(tmp_path / "adapter")
+    (tmp_path / "run.json").touch()
+    with pytest.raises(InputError, match=r"is a training run; .* --to peft"):
+        formats.open_model(tmp_path / "base", adapter=tmp_path)
 
 
 def test_an_adapter_of_a_padded_vocabulary_fits_its_base(tmp_path):

@@ -40,7 +40,8 @@ def detect(folder: Path) -> bool:
 
 def read(folder: Path) -> StoredModel:
     raise InputError(
-        f"{folder} is a PEFT adapter; name its base model, and give this as --adapter (adapter=)"
+        f"{folder} is a PEFT adapter; name its base model, and give this as --adapter (adapter=). "
+        "To train on it, first merge the two with jaxmodel convert"
     )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jaxmodel.formats.hf.family import HEAD, TensorNames
 from jaxmodel.formats.hub import locate
 from jaxmodel.formats.peft.names import CONFIG, INNER, PREFIX, WEIGHTS, all_blocks, family_of
 from jaxmodel.formats.retokenizing import with_tokenizer
+from jaxmodel.formats.run_paths import is_run
 from jaxmodel.formats.settings import Settings
 from jaxmodel.formats.stored import PartReader, StoredModel
 from jaxmodel.formats.tensors import Shape, Tensors, open_pickle, open_safetensors
@@ -95,6 +97,11 @@ def merged(stored: StoredModel, source: PathLike) -> StoredModel:
 
 def _read_config(folder: Path) -> dict[str, Any]:
     path = folder / CONFIG
+    require(
+        path.exists() or not is_run(folder),
+        f"{folder} is a training run; make an adapter of it with: "
+        f"jaxmodel convert {shlex.quote(str(folder))} ADAPTER --to peft",
+    )
     require(path.exists(), f"{folder} is not a PEFT adapter: it has no {CONFIG}")
     keys = read_json(path)
     settings = Settings(keys)
