@@ -9,7 +9,7 @@ from tests.torch_bridge.ops.test_fused import changed, plant
 from torch_bridge.cli.main import main
 from torch_bridge.ops import Operators
 from torch_bridge.ops.paths import Dispatcher
-from torch_bridge.ops.table import FUSABLE, Operators
+from torch_bridge.ops.table import FUSABLE
 from torch_bridge.selfcheck import checks
 from torch_bridge.selfcheck.samples import samples
 from torch_bridge.switches import KERNELS, PLAIN_VARIABLE
