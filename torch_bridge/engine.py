@@ -11,6 +11,7 @@ from torch import Tensor
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.sampling import Sampling
+from jaxmodel.formats.generation import checked_setting
 from jaxmodel.formats.replies import Reply
 from jaxmodel.formats.stored import Assets
 from jaxmodel.formats.tokenizer import Tokenizer
@@ -20,7 +21,7 @@ from torch_bridge.graphs import SUPPORT
 from torch_bridge.sampling import Sampler
 from torch_bridge.slots import Slots
 from torch_bridge.step import Decoder, Step
-from torch_bridge.switches import SERVING_CHUNK, SLOTS, slot_length
+from torch_bridge.switches import SERVING_CHUNK, SLOTS, count, slot_length
 from torch_bridge.tensors import to_array, to_tensor
 
 
@@ -60,8 +61,7 @@ class Engine:
         offline: bool = False,
     ) -> None:
         self.max_length = slot_length(model.config, max_length)
-        for name, value in (("slots", slots), ("prefill_chunk", prefill_chunk)):
-            require(type(value) is int and value > 0, f"{name} must be at least 1, not {value!r}")
+        slots, prefill_chunk = count("slots", slots), count("prefill_chunk", prefill_chunk)
         self._model = decoder = model._decoder()
         self._assets, self._chunk, self._offline = model.assets, prefill_chunk, offline
         # By the device alone, so that ranks agree on the shapes even if one cannot capture.
@@ -73,7 +73,7 @@ class Engine:
                 model.config.vocab_size,
                 decoder.device,
                 decoder.ranks,
-                steady=self._few_shapes,
+                replayed=self._few_shapes,
             )
         self._step = Step(
             decoder, self._slots.cache, sampler.tokens, then=sampler.pick, graph=graph
@@ -109,7 +109,7 @@ class Engine:
         """
         require("prefill_chunk" not in options, "give prefill_chunk to the Engine")
         score_prompt, config = options.pop("score_prompt", False), self._model.config
-        sampling = Sampling.from_dict(options)
+        sampling = Sampling(**{name: checked_setting(name, x) for name, x in options.items()})
         has_text = isinstance(prompt, str) or sampling.stop_strings
         tokenizer = self._tokenizer if has_text or self._assets.get("tokenizer.json") else None
         ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt

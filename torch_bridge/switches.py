@@ -1,5 +1,6 @@
 """The fused operators' names, switches and defaults. Commands read this before torch loads."""
 
+import numbers
 from collections.abc import Iterable
 
 from jaxmodel.config import ModelConfig
@@ -49,12 +50,19 @@ SERVING_CHUNK = 512
 SLOTS, SLOT_LENGTH = 8, 4096
 
 
+def count(name: str, value: int) -> int:
+    """One of an engine's sizes, checked."""
+    is_count = isinstance(value, numbers.Integral) and value > 0
+    require(is_count, f"{name} must be a whole number above 0, not {value!r}")
+    return int(value)
+
+
 def slot_length(config: ModelConfig, wanted: int | None, name: str = "max_length") -> int:
     """How many tokens an engine's slots hold, checked and with its default."""
     limit = config.max_length
     if wanted is None:
         return min(SLOT_LENGTH, limit or SLOT_LENGTH)
-    require(type(wanted) is int and wanted > 0, f"{name} must be at least 1, not {wanted!r}")
+    wanted = count(name, wanted)
     require(wanted <= (limit or wanted), f"{name} must be at most the model's limit of {limit}")
     return wanted
 

@@ -77,5 +77,5 @@ def checked_setting(name: str, value: object) -> Any:
     """One field of `Sampling`. A filter that keeps every token becomes None."""
     if name == "stop_strings" and isinstance(value, str):
         value = [value]
-    off = (name, value) in (("top_k", 0), ("top_k", -1), ("top_p", 1))
+    off = name in _FILTERS and (name, value) in (("top_k", 0), ("top_k", -1), ("top_p", 1))
     return getattr(Sampling.from_dict({name: None if off else value}), name)

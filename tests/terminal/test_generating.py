@@ -26,7 +26,7 @@ from tests.formats import families
 from tests.helpers import random_stored
 from torch_bridge import generation as torch_generation
 from torch_bridge.cli.main import main as torch_main
-from torch_bridge.sampling import Needs, Settings, _settings, sample
+from torch_bridge.sampling import Needs, _settings, sample
 
 SMALL = ModelConfig(pattern="*E", hidden_size=16, vocab_size=260, moe={"expert": {"width": 12}})
 BUILDERS = {
@@ -223,9 +223,25 @@ def draw(side, logits, draws, sampling):
         options = sampling.float32_temperature, sampling.top_k, sampling.top_p
         return np.asarray(jax_sampling.sample(logits, draws, *options))
     vocab = logits.shape[1]
-    settings = Settings(*torch.tensor([_settings(sampling, vocab)]).float().split(1, 1))
-    ranked = Needs.of(sampling, vocab).ranked
-    return sample(torch.tensor(logits), torch.tensor(draws)[:, None], settings, ranked)[:, 0]
+    table = torch.tensor([_settings(sampling, vocab)] * len(logits)).float()
+    filtered = {ranked: slice(None) for ranked in {Needs.of(sampling, vocab).ranked} - {0}}
+    return sample(torch.tensor(logits), torch.tensor(draws)[:, None], table, filtered)[:, 0]
+
+
+@both
+@pytest.mark.parametrize("top_k", [None, 300])
+def test_a_draw_over_a_large_vocabulary_is_that_of_float64(side, top_k):
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(200, 1500)).astype(np.float32).round(1) * 2  # With many ties.
+    logits[:, :300] = logits[:, 1200:] = -1e4
+    draws = np.r_[0, 1 - 2**-24, random.random(198)].astype(np.float32)
+    weights = np.exp(logits.astype(float) / 0.7)
+    weights *= logits >= np.sort(logits)[:, [-(top_k or 1500)]]
+    ends = weights.cumsum(1) / weights.sum(1, keepdims=True)
+    picked = draw(side, logits, draws, Sampling(temperature=0.7, top_k=top_k))
+    end, share = (x[range(200), picked] for x in (ends, weights / weights.sum(1, keepdims=True)))
+    assert (share > 0).all()
+    assert (abs(draws - (end - share / 2)) <= share / 2 + 1e-6).all()
 
 
 @both
