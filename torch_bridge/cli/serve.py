@@ -50,7 +50,7 @@ def _serve(args: argparse.Namespace, listener: socket.socket | None, key: str | 
             raise InputError(f"{error}, with --max-length or --slots") from None
         worker = Worker(engine, service, model.ranks.host_group())
         if listener is None:
-            with on_signals(lambda: None):  # torchrun signals every rank, and the first decides.
+            with on_signals(lambda _: None):  # torchrun signals every rank, and the first decides.
                 return worker.follow()
         server = Server(service, worker, listener, key=key, host=args.host)
         with on_signals(server.stop):

@@ -1,6 +1,7 @@
 """The routes, and a request's life from its body to its last byte."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import json
 import time
@@ -24,6 +25,7 @@ from torch_bridge.server.orders import Order, Service
 from torch_bridge.server.worker import Worker, explained
 
 _ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/models", "/health", "/metrics")
+_LARGE_BODY = 2**16  # Larger ones are tokenized one at a time, so that they delay no others.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -108,13 +110,16 @@ class _Desk:
     def __init__(self, service: Service, worker: Worker) -> None:
         self._service, self._worker = service, worker
         self._spell, self._taken = speller(service.tokenizer.backend), 0
+        self._slow_lane = concurrent.futures.ThreadPoolExecutor(1)
 
     async def serve(self, request: Request, parse: Callable[[bytes], Order], send: Send) -> None:
         out = _Output(request, send)
         try:
+            self._check_room(1)
+            body = await guard.read_body(request, guard.body_limit(self._service.max_length))
             with self._places(1):
-                body = await guard.read_body(request, guard.body_limit(self._service.max_length))
-                order = await asyncio.to_thread(parse, body)
+                threads = self._slow_lane if len(body) > _LARGE_BODY else None
+                order = await asyncio.get_running_loop().run_in_executor(threads, parse, body)
             with self._places(len(order.wishes)):
                 await self._answer(order, request, out)
         except ClientDisconnect:
@@ -125,11 +130,14 @@ class _Desk:
             progress.say(f"a request failed: {explained(error)}")
             await out.refuse(Refusal(500, explained(error)))
 
-    @contextlib.contextmanager
-    def _places(self, count: int) -> Iterator[None]:
+    def _check_room(self, count: int) -> None:
         if self._taken + count > self._service.places:
             message = f"the server's {self._service.places} slots and queue places are taken"
             raise Refusal(429, f"{message}; try again shortly", code="queue_full")
+
+    @contextlib.contextmanager
+    def _places(self, count: int) -> Iterator[None]:
+        self._check_room(count)
         self._taken += count
         try:
             yield

@@ -1,6 +1,6 @@
 """The bodies of OpenAI's two requests. Each parameter is honoured or refused by name."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -14,18 +14,20 @@ MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 # What is not supported, each with the values that ask for nothing, which many clients always send.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
+    "echo": (False,),
     "frequency_penalty": (0,),
-    "function_call": ("none",),
+    "function_call": ("none", "auto"),
     "functions": ([],),
     "logit_bias": ({},),
+    "metadata": ({},),
     "min_p": (0,),
     "modalities": (["text"],),
-    "parallel_tool_calls": (False,),
+    "parallel_tool_calls": (False, True),
     "presence_penalty": (0,),
     "response_format": ({"type": "text"},),
     "store": (False,),
     "suffix": ("",),
-    "tool_choice": ("none",),
+    "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
 _MESSAGE_KEYS = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id")
@@ -33,12 +35,17 @@ _ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "a
 
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Tokens = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
-_Count = Annotated[int | None, Field(ge=0, lt=2**31)]
-_TopCount = Annotated[int | None, Field(ge=0, le=MAX_LOGPROBS)]
+# JSON has one type of number, and some clients write 8 as 8.0.
+_Whole = Annotated[
+    int, pydantic.BeforeValidator(lambda x: int(x) if type(x) is float and x.is_integer() else x)
+]
+_Count = Annotated[_Whole | None, Field(ge=0, lt=2**31)]
+_TopCount = Annotated[_Whole | None, Field(ge=0, le=MAX_LOGPROBS)]
 
 
 class _StreamOptions(pydantic.BaseModel, strict=True, extra="forbid"):
     include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
 
 
 class Body(pydantic.BaseModel, strict=True, extra="allow", allow_inf_nan=False):
@@ -52,12 +59,12 @@ class Body(pydantic.BaseModel, strict=True, extra="allow", allow_inf_nan=False):
 
     model: str | None = None
     max_tokens: _Count = None
-    n: Annotated[int | None, Field(ge=1)] = None
+    n: Annotated[_Whole | None, Field(ge=1)] = None
     temperature: Annotated[float | None, Field(ge=0)] = None
     top_p: Annotated[float | None, Field(ge=0, le=1)] = None
-    top_k: Annotated[int | None, Field(ge=-1, lt=2**31)] = None
+    top_k: Annotated[_Whole | None, Field(ge=-1, lt=2**31)] = None
     repetition_penalty: Annotated[float | None, Field(ge=1e-6, le=1e6)] = None
-    seed: int | None = None
+    seed: _Whole | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)] | None = None
     ignore_eos: bool | None = None
     stream: bool | None = None

@@ -30,7 +30,7 @@ def check_caller(headers: Headers, key: str | None, host: str, *, public: bool) 
         return
     if key is None:
         # A page can also point its own name at 127.0.0.1. That name is then in the Host header.
-        name = re.sub(r":[0-9]*$", "", headers.get("host", "")).strip("[]").lower()
+        name = re.sub(r":[0-9]*$", "", headers.get("host", "localhost")).strip("[]").lower()
         if not (name in ("localhost", host.lower()) or address.is_loopback(name)):
             raise Refusal(
                 403, "without a key, the Host must be localhost; start the server with --api-key"

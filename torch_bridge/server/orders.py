@@ -9,6 +9,8 @@ import numpy as np
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.sampling import Sampling
 from jaxmodel.formats import generation
+from jaxmodel.formats.chat.forms import text_of
+from jaxmodel.formats.chat.messages import checked_message
 from jaxmodel.formats.chat.template import template_sources
 from jaxmodel.formats.replies import Reply, repeats
 from jaxmodel.formats.tokenizer import Tokenizer
@@ -17,6 +19,7 @@ from torch_bridge.server.bodies import Body, ChatBody, CompletionBody
 from torch_bridge.server.errors import Refusal
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
+_MAX_LOGPROB_ENTRIES = 2**19  # In one answer. Each takes about 150 bytes while it is built.
 
 
 class Wish(NamedTuple):
@@ -77,10 +80,7 @@ class Service:
         body = CompletionBody.parse(data)
         given = body.prompts()
         self._check(body, len(given))
-        prompts = [
-            self.tokenizer.encode_arrays([x])[0] if isinstance(x, str) else np.array(x, np.int32)
-            for x in given
-        ]
+        prompts = [self._tokens(prompt) for prompt in given]
         order = self._order(body, prompts, body.max_tokens, body.logprobs, echo=bool(body.echo))
         if body.echo:
             texts = [
@@ -103,12 +103,32 @@ class Service:
             template_sources(self.tokenizer.assets)
         except InputError:
             raise Refusal(400, "the model has no chat template; use /v1/completions") from None
+        messages = body.conversation()
         try:
-            prompt = np.array(self.tokenizer.encode_chat(body.conversation()), np.int32)
+            # A template may drop parts of the assistant's turns, but it writes all others.
+            others = (checked_message(x, n) for n, x in enumerate(messages, 1))
+            texts = (text_of(x) for x in others if x["role"] != "assistant")
+            self._refuse_far_too_long("\n".join(texts), "messages")
+            prompt = np.array(self.tokenizer.encode_chat(messages), np.int32)
         except InputError as error:
             raise Refusal(400, str(error), "messages") from None
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         return self._order(body, [prompt], next(iter(wanted), None), logprobs, echo=False)
+
+    def _tokens(self, prompt: str | list[int]) -> np.ndarray:
+        if not isinstance(prompt, str):
+            return np.array(prompt, np.int32)
+        self._refuse_far_too_long(prompt, "prompt")
+        return self.tokenizer.encode_arrays([prompt])[0]
+
+    def _refuse_far_too_long(self, text: str, param: str) -> None:
+        """Tokenizes ever longer starts of it, so that a refusal costs about what a prompt does."""
+        limit = 2 * self.max_length + 64  # Well above it, since a cut changes the last tokens.
+        size = 4 * limit
+        while size < len(text):
+            if len(self.tokenizer.encode_arrays([text[:size]])[0]) > limit:
+                raise self._too_long(f"the prompt has over {limit} tokens", param)
+            size *= 2
 
     def check_name(self, name: str) -> None:
         if name != self.name:
@@ -135,15 +155,30 @@ class Service:
         echo: bool,
     ) -> Order:
         chat, n = isinstance(body, ChatBody), body.n or 1
-        sampling = self._sampling(body).replace(logprobs=logprobs)
+        try:
+            sampling = self._sampling(body).replace(logprobs=logprobs)
+        except InputError as error:
+            raise Refusal(400, str(error), str(error).split()[0]) from None
         settings = [self._fitted(sampling, prompt, max_tokens, chat) for prompt in prompts]
         pairs = [pair for pair in zip(prompts, settings, strict=True) for _ in range(n)]
         wishes = [
             Wish(*pair, chat, repeat, echo and logprobs is not None)
             for pair, repeat in zip(pairs, repeats(prompt for prompt, _ in pairs), strict=True)
         ]
+        if logprobs is not None:
+            self._check_size(wishes, logprobs)
         usage = body.stream_options and body.stream_options.include_usage
         return Order(wishes, n, None, bool(body.stream), bool(usage))
+
+    def _check_size(self, wishes: list[Wish], logprobs: int) -> None:
+        tokens = sum(x.sampling.max_new_tokens + len(x.prompt) * x.score_prompt for x in wishes)
+        if len(wishes) > 1 and (entries := tokens * (logprobs + 1)) > _MAX_LOGPROB_ENTRIES:
+            raise Refusal(
+                400,
+                f"the choices could have {entries} log-probabilities, and the limit is "
+                f"{_MAX_LOGPROB_ENTRIES}; ask for fewer, or send the choices in several requests",
+                "logprobs",
+            )
 
     def _sampling(self, body: Body) -> Sampling:
         given: dict[str, Any] = {
@@ -167,7 +202,7 @@ class Service:
         """The settings with this prompt's number of tokens. Only a default one is cut to fit."""
         param, room = "messages" if chat else "prompt", self.max_length - len(prompt)
         if max_tokens is None:
-            usual = room if chat else _COMPLETION_TOKENS
+            usual = self._chat_tokens(len(prompt)) if chat else _COMPLETION_TOKENS
             max_tokens = max(min(self.defaults.get("max_new_tokens", usual), room), 1)
         if max_tokens > room:
             cause = f"the prompt has {len(prompt)} tokens, and {max_tokens} more are asked for"
@@ -178,6 +213,15 @@ class Service:
         except InputError as error:
             raise Refusal(400, str(error), param) from None
         return sampling
+
+    def _chat_tokens(self, length: int) -> int:
+        """All that fit. But the number chooses the rotary tables, where they depend on the length.
+
+        So a chat stays within their original length, as long as an eighth of that is left.
+        """
+        scalings = self.config.length_scalings if self.config.rope_seq_len is None else ()
+        ends = (x.original_length for x in scalings if 8 * length <= 7 * x.original_length)
+        return min([self.max_length, *ends]) - length
 
     def _too_long(self, cause: str, param: str) -> Refusal:
         message = (

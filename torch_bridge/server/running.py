@@ -4,6 +4,7 @@ import contextlib
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import uvicorn
@@ -12,6 +13,8 @@ from jaxmodel.support import progress
 from torch_bridge.server.app import make_app
 from torch_bridge.server.orders import Service
 from torch_bridge.server.worker import Worker
+
+_LAST_SECONDS = 2  # For the errors to reach the clients. One that stalls is not waited for.
 
 
 class Server:
@@ -27,9 +30,14 @@ class Server:
         host: str,
     ) -> None:
         app = make_app(service, worker, key=key, host=host)
-        # No access log, because a URL can hold a prompt or a key.
+        # It logs nothing, because a URL or a malformed request can hold a prompt or a key.
         config = uvicorn.Config(
-            app, lifespan="off", ws="none", log_level="error", access_log=False, server_header=False
+            app,
+            lifespan="off",
+            ws="none",
+            log_level="critical",
+            access_log=False,
+            server_header=False,
         )
         self._http, self._worker, self._listener = uvicorn.Server(config), worker, listener
 
@@ -41,22 +49,27 @@ class Server:
             self._worker.lead(thread.is_alive)
         except BaseException:
             self._http.should_exit = True
-            self._worker.give_up(thread.is_alive)
+            end = time.monotonic() + _LAST_SECONDS
+            self._worker.give_up(lambda: thread.is_alive() and time.monotonic() < end)
             raise
 
-    def stop(self) -> None:
-        """Accept no more requests. A second call gives up those that run."""
-        if self._http.should_exit:
+    def stop(self, number: int = signal.SIGTERM) -> None:
+        """Accept no more requests. A second Ctrl-C gives up those that run.
+
+        A second SIGTERM does not, since systemd signals every rank and torchrun then does so again.
+        """
+        if not self._http.should_exit:
+            self._http.should_exit = True
+            progress.say("finishing the requests that were accepted; Ctrl-C gives them up")
+        elif number == signal.SIGINT:
             raise KeyboardInterrupt
-        self._http.should_exit = True
-        progress.say("finishing the requests that were accepted; a second signal gives them up")
 
 
 @contextlib.contextmanager
-def on_signals(action: Callable[[], None]) -> Iterator[None]:
+def on_signals(action: Callable[[int], None]) -> Iterator[None]:
     """SIGTERM and Ctrl-C call this, and do not end the process."""
     numbers = signal.SIGTERM, signal.SIGINT
-    before = [signal.signal(number, lambda *_: action()) for number in numbers]
+    before = [signal.signal(number, lambda got, _: action(got)) for number in numbers]
     try:
         yield
     finally:

@@ -117,8 +117,7 @@ def in_thread(stored, *, key=None, slots=4, places=12, max_length=200):
         try:
             yield client
         finally:
-            with contextlib.suppress(KeyboardInterrupt):  # It has been stopped already.
-                server.stop()
+            server.stop()
             thread.join(60)
             assert not thread.is_alive()
 

@@ -6,7 +6,11 @@ import numpy as np
 import openai
 import pytest
 
+from jaxmodel.formats.encoder import Encoder
+from jaxmodel.formats.tokenizer import Tokenizer
 from tests.torch_bridge.server import servers
+from torch_bridge.server.errors import Refusal
+from torch_bridge.server.orders import Service
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word for completions.
 
@@ -180,6 +184,7 @@ def test_nulls_neutral_values_and_a_byte_order_mark_change_nothing(served):
     body = {"prompt": "a", "seed": 1}
     extras = {"frequency_penalty": 0.0, "logit_bias": {}, "best_of": 1, "tools": None, "n": None}
     extras |= {"stop": [], "user": "someone", "stream": False, "top_k": -1, "top_p": 1}
+    extras |= {"max_tokens": 16.0, "tool_choice": "auto", "metadata": {}}
     want = served.send(body)[1]["choices"]
     data = json.dumps(body | extras, indent=1).encode("utf-8-sig")
     assert served.send(data, Content_Type="Application/JSON; charset=utf-8")[1]["choices"] == want
@@ -194,6 +199,8 @@ def test_nulls_neutral_values_and_a_byte_order_mark_change_nothing(served):
         ({"max_token": 1}, "max_token", "did you mean 'max_tokens'"),
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"temperature": float("nan")}, "temperature", "finite"),
+        ({"temperature": 1e308}, "temperature", "must be"),
+        ({"max_tokens": 1.5}, "max_tokens", "valid integer"),
         ({"temperature": "1"}, "temperature", "valid number"),
         ({"max_tokens": True}, "max_tokens", "valid integer"),
         ({"logprobs": 21}, "logprobs", "less than or equal to 20"),
@@ -260,3 +267,41 @@ def test_the_metrics_count_what_was_served(served):
     assert served.send(path="/secret")[0] == served.send(path="/docs")[0] == 404
     assert served.metric("responses_total", route="other", status="404") >= 2
     assert served.send(path="/health") == (200, {"status": "ok"})
+
+
+def service(config=None, max_length=4096):
+    stored = servers.chat_model()
+    config, tokenizer = config or stored.config, Tokenizer(stored.assets)
+    return Service("tiny", config, tokenizer, max_length=max_length, places=99)
+
+
+@pytest.mark.parametrize("route", ["completion", "chat"])
+def test_a_huge_prompt_is_refused_from_its_start_alone(route, monkeypatch):
+    sizes, encode, text = [], Encoder.encode, "a" * 10**6
+    monkeypatch.setattr(
+        Encoder, "encode", lambda s, x, **k: sizes.append(len(x[0])) or encode(s, x)
+    )
+    body = (
+        {"messages": [{"role": "user", "content": text}]} if route == "chat" else {"prompt": text}
+    )
+    with pytest.raises(Refusal) as refusal:
+        getattr(service(), route)(json.dumps(body))
+    assert refusal.value.body["error"]["code"] == "context_length_exceeded"
+    assert 0 < sum(sizes) < 10 * 4096
+
+
+def test_an_answer_with_too_many_logprobs_is_refused():
+    body = {"prompt": "a" * 2000, "n": 32, "echo": True, "max_tokens": 0}
+    assert service().completion(json.dumps(body | {"logprobs": 1}))
+    with pytest.raises(Refusal) as refusal:
+        service().completion(json.dumps(body | {"logprobs": 20}))
+    assert refusal.value.body["error"]["param"] == "logprobs"
+
+
+@pytest.mark.parametrize(("length", "final"), [(2, 64), (40, 64), (41, 256)])
+def test_a_short_chat_without_max_tokens_keeps_the_short_rotary_tables(length, final):
+    rope = {"scaling": {"kind": "dynamic", "factor": 4, "original_length": 64}}
+    config = servers.chat_model().config.replace(attention={"heads": 2, "rope": rope})
+    body = {"messages": [{"role": "user", "content": "a" * length}]}
+    (wish,) = service(config, 256).chat(json.dumps(body)).wishes
+    assert len(wish.prompt) + wish.sampling.max_new_tokens == final

@@ -58,7 +58,11 @@ def test_a_large_body_is_refused_with_or_without_its_length(served):
     assert served.send(b'{"prompt": "a"}'.ljust(limit))[0] == 200
 
 
-def test_a_body_that_never_comes_gives_up_its_place(served, monkeypatch):
+def test_a_body_that_never_comes_holds_no_place_and_times_out(served, monkeypatch):
+    stalled = [served.start(b"{", Content_Length="9") for _ in range(13)]
+    assert served.send(SHORT)[0] == 200
+    for connection in stalled:
+        connection.close()
     monkeypatch.setattr(address, "STALL_SECONDS", 0.05)
     assert served.send(b"{", Content_Length="9")[0] == 408
 
@@ -102,10 +106,14 @@ def test_a_failed_device_answers_every_request_and_ends_the_server(small, monkey
     whole, stream = small.start(ENDLESS), small.start(ENDLESS | {"stream": True})
     wait_until(lambda: small.metric("generated_tokens_total") > 20 and small.engine.running == 2)
     wait_until(lambda: stream.sock.recv(1, socket.MSG_PEEK))
+    stalled = small.start(b"{", Content_Length="9")
+    small.send(path="/health")
+    monkeypatch.setattr("torch_bridge.server.running._LAST_SECONDS", 0.5)
     monkeypatch.setattr(small.engine, "_step", lambda *_: 1 / 0)
     assert finish(whole)[0] == 500
     assert "stopping" in finish(stream)[1][-1]["error"]["message"]
     wait_until(lambda: small.errors)
+    stalled.close()
 
 
 def test_a_stop_lets_in_nobody_and_finishes_what_waits(small, monkeypatch):
@@ -114,6 +122,9 @@ def test_a_stop_lets_in_nobody_and_finishes_what_waits(small, monkeypatch):
     held = [small.start(SHORT) for _ in range(3)]
     wait_until(lambda: small.engine.waiting == 3)
     small.server.stop()
+    small.server.stop(signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt):
+        small.server.stop(signal.SIGINT)
     wait_until(lambda: not small.server._http.servers[0].is_serving())
     with pytest.raises(ConnectionRefusedError):
         small.send(SHORT)
