@@ -46,9 +46,8 @@ def empty_cache(specs: Any, batch_size: int, max_length: int, mesh: Mesh | None)
         )
 
     def zeros(spec: StateSpec) -> Array:
-        stacked = spec.repeats > 1
-        shape = (spec.repeats,) * stacked + (batch_size, *spec.shape)
-        placement = sharding(mesh, (None,) * stacked + ("batch", *spec.axes), shape)
+        shape = _shape(spec, batch_size)
+        placement = sharding(mesh, (None,) * (spec.repeats > 1) + ("batch", *spec.axes), shape)
         return jnp.zeros(shape, spec.dtype, device=placement)
 
     leaves = jax.tree.leaves(specs)
@@ -57,3 +56,17 @@ def empty_cache(specs: Any, batch_size: int, max_length: int, mesh: Mesh | None)
     length, start, segment = (zeros(StateSpec((), (), jnp.int32)) for _ in range(3))
     overflowed = jnp.zeros((), bool, device=sharding(mesh, (), ()))
     return Cache(jax.tree.map(zeros, specs), length, start, segment, overflowed, max_length)
+
+
+def require_match(cache: Cache, specs: Any) -> None:
+    """Refuse a cache that was not made from this tree of `StateSpec`s."""
+    wanted = jax.tree.map(lambda spec: _shape(spec, len(cache.length)), specs)
+    if jax.tree.map(jnp.shape, cache.states) != wanted:
+        raise InputError(
+            "the cache is another module's; make one with this module's init_cache or, for draft, "
+            "init_draft_cache"
+        )
+
+
+def _shape(spec: StateSpec, batch_size: int) -> tuple[int, ...]:
+    return (spec.repeats,) * (spec.repeats > 1) + (batch_size, *spec.shape)

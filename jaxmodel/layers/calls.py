@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, Shaped
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.cache import Cache
 from jaxmodel.layers.context import Context, LayerOutput, Past
+from jaxmodel.layers.module import require_type
 from jaxmodel.support.errors import InputError
 
 
@@ -37,7 +38,7 @@ class Inputs(NamedTuple):
         return cls._make((*arrays, cache, key))
 
     def check(self, batch: int, seq: int) -> None:
-        """Raise on a wrong shape and, outside `jit`, on a cache that would overflow."""
+        """Raise on a wrong type or shape and, outside `jit`, on a bad mask or a full cache."""
         if batch == 0 or seq == 0:
             raise InputError(f"the input is empty, with {batch} rows of {seq} tokens")
         for name in ("mask", "segment_ids", "positions"):
@@ -47,8 +48,16 @@ class Inputs(NamedTuple):
                     f"{name} must have the shape (batch, seq) = {(batch, seq)}, "
                     f"not {np.shape(value)}; causality needs no mask"
                 )
+        if self.mask is not None and _is_additive(self.mask):
+            raise InputError(
+                "mask must be true on real tokens; for an additive one, pass mask == 0"
+            )
+        if self.key is not None:
+            wanted = "key must be a random key, such as jax.random.key(0) or rngs.dropout()"
+            require_type(self.key, jax.Array | np.ndarray, wanted)
         if self.cache is None:
             return
+        require_type(self.cache, Cache, "cache must come from init_cache, or be a call's .cache")
         if self.cache.length.shape != (batch,):
             raise InputError(f"the cache has {len(self.cache.length)} rows, and the input {batch}")
         new = seq if self.mask is None else jnp.count_nonzero(self.mask, axis=1)
@@ -131,6 +140,13 @@ class Call:
             self._cache, states=states, overflowed=overflowed, **self._after
         )
         return jnp.where(overflowed, jnp.nan, hidden), cache, aux
+
+
+def _is_additive(mask: Array) -> bool:
+    """As booleans, its zeros and large negative numbers would mean their opposites."""
+    floats = jnp.issubdtype(mask.dtype, jnp.floating)
+    negative = floats and (mask < 0).any()
+    return not isinstance(negative, jax.core.Tracer) and bool(negative)
 
 
 def _sequence_lengths(inputs: Inputs, context: Context) -> int | Int[Array, "batch #seq"]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxmodel.config import ModelConfig
 from jaxmodel.config.training import Remat
-from jaxmodel.layers.cache import Cache
+from jaxmodel.layers.cache import Cache, require_match
 from jaxmodel.layers.calls import Call, Inputs
 from jaxmodel.layers.context import Context, LayerOutput, Result
 from jaxmodel.layers.module import Module
@@ -44,6 +44,8 @@ class HiddenModule(Module):
         return recomputed(apply, context.remat)(self, x, states)
 
     def apply_and_commit(self, x: Array, context: Context, cache: Cache | None) -> LayerOutput:
+        if cache:
+            require_match(cache, self.cache_specs(cache.max_length))
         states = cache.states if cache else None
         hidden, update, aux = self.apply_recomputed(x, context, states)
         return LayerOutput(hidden, states and self.commit(states, update, context), aux)

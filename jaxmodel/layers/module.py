@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
@@ -45,6 +45,16 @@ def compute_dtype(dtype: DTypeLike, option: str = "dtype") -> jnp.dtype:
     return jnp.dtype(name)
 
 
+def require_type(value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{wanted}, not a value of type {type(value).__name__}")
+
+
+def checked_tuning(tuning: Tuning | None) -> Tuning:
+    require_type(tuning, Tuning | None, "tuning must be a Tuning(lora=..., freeze=...)")
+    return tuning or Tuning()
+
+
 class Module(nnx.Module):
     """Holds sharded weights, and makes caches.
 
@@ -68,10 +78,12 @@ class Module(nnx.Module):
         tuning: Tuning | None,
     ) -> None:
         require(isinstance(config, ModelConfig), _usage(self))
+        wanted = "mesh must be a Mesh, from jaxmodel.make_mesh or adopt_mesh"
+        require_type(mesh, Mesh | AbstractMesh | None, wanted)
         require_roles(mesh)
         self.mesh = mesh if rngs is None else given_or_current(mesh)
         self.dtype = compute_dtype(dtype)
-        self.tuning = tuning or Tuning()
+        self.tuning = checked_tuning(tuning)
         self.prefix = ""
         self.array_specs: tuple[tuple[str, ArraySpec], ...] = ()
 
@@ -171,6 +183,7 @@ class Module(nnx.Module):
 
         `aux` is that of a call, or the metrics of `jaxmodel.loss`, with the whole step's loads.
         """
+        require_type(aux, Mapping, "update_expert_biases takes the .aux of a call")
         sums = {**aux, **{self.prefix + name: x for name, x in aux.items()}}
         by_name = {spec.name: variable for spec, variable in variables(self)}
         for name, array in _updated_buffers(self, sums).items():

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -22,7 +22,7 @@ from jaxmodel.formats.stored import Assets
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.cache import Cache, empty_cache
 from jaxmodel.layers.calls import Call, Inputs
-from jaxmodel.layers.module import Module, weight_locations
+from jaxmodel.layers.module import Module, checked_tuning, require_type, weight_locations
 from jaxmodel.layers.named import arrays_of, specs_of
 from jaxmodel.layers.parameters import ArraySpec, Initializer, random_array
 from jaxmodel.model import generation
@@ -132,7 +132,7 @@ class Model(Module):
             positions: By default they count real tokens, and restart with each document.
             cache: From `init_cache` or an earlier call. Overrunning it raises; under `jit` it
                 sets `cache.overflowed` and gives NaN.
-            train: Switches on dropout, jitter, Sinkhorn routing and the routers' losses.
+            train: Switches on dropout, jitter, Sinkhorn routing and sparsemixer's sampling.
             key: The randomness for dropout and jitter.
             taps: Put every branch's and layer's output into `aux`.
             remat: What the backward pass recomputes of each layer; see `TrainConfig`.
@@ -166,6 +166,7 @@ class Model(Module):
         return _log_probs(self, hidden, targets, target_platform(self.mesh))
 
     def _checked(self, hidden: Array) -> Array:
+        require_type(hidden, jax.Array | np.ndarray, "hidden must be the .hidden of a call")
         if np.shape(hidden)[2:] != (width := self.config.hidden_size,):
             raise InputError(f"hidden must be (batch, seq, {width}), not {np.shape(hidden)}")
         Inputs().check(*hidden.shape[:2])
@@ -180,6 +181,7 @@ class Model(Module):
         given. Arrays that keep their type are shared with this model, so a step that donates the
         one also takes them from the other.
         """
+        tuning = checked_tuning(tuning)
         require(
             not self.tuning.lora or self.tuning.lora == tuning.lora,
             "the model has other adapters; use its own lora, or save and load it to merge them",
@@ -268,6 +270,9 @@ class Model(Module):
         have. Prompts are read `prefill_chunk` tokens at a time, which bounds the memory.
         `on_token` is called with each step's tokens as they come.
         """
+        if any(isinstance(x, jax.core.Tracer) for x in (tokens, mask, *jax.tree.leaves(self))):
+            raise InputError("generate compiles itself, so call it outside jit, grad and vmap")
+        require_type(stop_tokens, Iterable, "stop_tokens must be a list of token ids")
         sampling = Sampling(
             max_new_tokens=max_new_tokens,
             temperature=temperature,

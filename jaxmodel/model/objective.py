@@ -13,6 +13,7 @@ from jaxmodel.config.mtp import MTP_INPUT
 from jaxmodel.config.training import Remat
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.calls import Inputs
+from jaxmodel.layers.module import require_type
 from jaxmodel.layers.named import with_arrays
 from jaxmodel.model.cross_entropy import cross_entropy_sum
 from jaxmodel.model.language import Model, hidden_states
@@ -41,7 +42,8 @@ def loss(
     Args:
         batch: (batch, seq) arrays: "tokens" and, optionally, "targets", "weights" (of each
             target), "mask", "segment_ids" and "positions". Without "targets", each token
-            predicts the next real token of its document.
+            predicts the next real token of its document. Given ones are not shifted, and a
+            negative one, such as -100, does not count.
         remat: What the backward pass recomputes; see `TrainConfig`.
         normalizer: Divides the summed cross-entropy in place of the summed weights, so that
             the parts of a larger batch add up exactly. With multi-token prediction it may have
@@ -61,12 +63,13 @@ def loss_and_aux(
     normalizer: ArrayLike | None,
 ) -> tuple[Float[Array, ""], Aux]:
     """`loss`, with metrics that say how they add up over microbatches."""
+    require_type(model, Model, "loss takes a jaxmodel.Model")
+    if not isinstance(batch, Mapping) or batch.get("tokens") is None:
+        raise InputError('the batch must be a dict with "tokens", of shape (batch, seq)')
     for name in batch:
         if name not in _BATCH_KEYS:
             raise InputError(f"unknown batch key {name!r}; {suggestion(name, _BATCH_KEYS)}")
-    if "tokens" not in batch:
-        raise InputError('the batch needs "tokens", of shape (batch, seq)')
-    arrays = {name: jnp.asarray(value) for name, value in batch.items()}
+    arrays = {name: jnp.asarray(value) for name, value in batch.items() if value is not None}
     for name, value in arrays.items():
         if value.shape != arrays["tokens"].shape:
             raise InputError(f"{name} is {value.shape}, and tokens {arrays['tokens'].shape}")

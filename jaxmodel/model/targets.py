@@ -33,7 +33,7 @@ def weighted_targets(batch: Mapping[str, Array], depth: int = 0) -> list[Targets
     ids = batch.get("segment_ids", jnp.zeros_like(tokens))
     goes_on = real & (following < length) & (take(ids) == ids)
     if "targets" in batch:
-        found = [Targets(tokens, batch["targets"], weights)]
+        found = [Targets(tokens, batch["targets"], weights * (batch["targets"] >= 0))]
     else:
         found = [Targets(tokens, take(tokens), weights * goes_on)]
     for _ in range(depth):

@@ -20,6 +20,7 @@ from jaxmodel.checkpoint.storage import storage_path
 from jaxmodel.config import RunConfig
 from jaxmodel.formats.run_paths import is_run
 from jaxmodel.formats.stored import Assets, StoredModel
+from jaxmodel.layers.module import require_type
 from jaxmodel.model import Model
 from jaxmodel.model.weights import to_stored
 from jaxmodel.ops.rankings import following
@@ -104,6 +105,7 @@ def run(
         InputError: For bad input, before anything is compiled or overwritten.
         TrainingError: For a non-finite loss or a failed save. Earlier checkpoints are intact.
     """
+    require_type(config, RunConfig, "run takes a RunConfig")
     init = to_stored(init) if isinstance(init, Model) else init
     initial = init if init is None or isinstance(init, InitialModel) else InitialModel.of(init)
     with contextlib.ExitStack() as stack, multihost.translate_peer_errors():

@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array
 
 from jaxmodel.config import OptimizerConfig, RunConfig
+from jaxmodel.layers.module import require_type
 from jaxmodel.layers.parameters import ArraySpec, abstract
 from jaxmodel.model import Model
 from jaxmodel.sharding.explicit import typed_specs, with_auto_axes
@@ -38,7 +39,7 @@ def make_optimizer(config: RunConfig, model: Modules | None = None) -> optax.Gra
     It takes the models and the trees that `decay_mask` does, and leaves frozen weights as they
     are. By default the model is the config's.
     """
-    require(isinstance(config, RunConfig), f"make_optimizer takes a RunConfig, not {config!r}")
+    require_type(config, RunConfig, "make_optimizer takes a RunConfig")
     require(
         not config.train.epochs
         or config.optimizer.decay_steps

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int, UInt32
 
 from jaxmodel.config import RunConfig
+from jaxmodel.layers.module import require_type
 from jaxmodel.layers.parameters import abstract
 from jaxmodel.model import Model
 from jaxmodel.sharding import sharding
@@ -92,6 +93,8 @@ def init_state(
     mesh and with what it has frozen. A training step donates them, so continue with `state.model`
     and not with `model`.
     """
+    require_type(config, RunConfig, "init_state takes a RunConfig")
+    require_type(model, Model | None, "model must be a jaxmodel.Model (others need your own loop)")
     if model is None:
         model = Model(
             config.model, rngs=nnx.Rngs(config.train.seed), mesh=mesh, **model_options(config)

@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxmodel.config import RunConfig
 from jaxmodel.layers.auxiliary import Aux
-from jaxmodel.layers.module import updated_buffers
+from jaxmodel.layers.module import require_type, updated_buffers
 from jaxmodel.layers.named import specs_of, with_arrays
 from jaxmodel.model import Model
 from jaxmodel.model import loss as next_token_loss
@@ -80,6 +80,7 @@ def make_train_step(
         loss: Takes the place of `jaxmodel.loss`, and has its signature. The step's loss is its mean
             over the microbatches. The batch may be any tree of arrays with a row for each sample.
     """
+    require_type(config, RunConfig, "make_train_step takes a RunConfig")
     optimizer = None if optimizer is None else as_transformation(optimizer)
     step = functools.partial(_train_step, config, optimizer, as_objective(loss))
     return jax.jit(step, donate_argnums=0)

@@ -33,6 +33,7 @@ class Mamba2Config(MixerConfig):
         norm_group_size: `d_ssm / groups` by default.
         dt_limit: The clamp on the step, after softplus. MindSpeed trains with (0.001, 0.1).
         section_scales: Factors on z, x, B, C and dt, straight after their projections.
+        a_init_range: `-A` starts uniform in this range.
         conv_init: The conv starts uniform within this bound; `d_conv ** -0.5` by default.
     """
 
