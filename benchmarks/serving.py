@@ -96,18 +96,11 @@ def _fixed(generate: Generate, requests: Sequence[Request]) -> np.ndarray:
 def _latencies(twin: torch_bridge.Model, requests: list[Request]) -> Iterator[Row]:
     start, firsts = time.perf_counter(), list[float]()
     tokens = len(_continuous(twin, requests, firsts))
-    yield Row(
-        "Serving, chat: new tokens a second",
-        round(tokens / (time.perf_counter() - start)),
-        "tokens/s",
-    )
+    speed = tokens / (time.perf_counter() - start)
+    yield Row("Serving, chat: new tokens a second", round(speed), "tokens/s")
     for name, share in (("median", 50), ("longest", 100)):
-        wait = np.percentile(firsts, share) - start
-        yield Row(
-            f"Serving, chat: {name} time to a first token, if all come at once",
-            round(wait * 1e3),
-            "ms",
-        )
+        title = f"Serving, chat: {name} time to a first token, if all come at once"
+        yield Row(title, round((np.percentile(firsts, share) - start) * 1e3), "ms")
 
     engine, waits = torch_bridge.Engine(twin, slots=SLOTS), []
     for prompt, _ in requests[: SLOTS - 1]:

@@ -164,7 +164,7 @@ def sample(
             least[rows] = _least_kept(logits[rows].topk(ranked).values, Settings.of(table[rows]))
         weights *= logits >= least
     # First a block of tokens and then one in it, since a long cumulative sum is slow.
-    blocks = F.pad(F.threshold_(weights, 1e-30, 0), (0, -weights.shape[1] % _BLOCK))
+    blocks = F.pad(torch.threshold_(weights, 1e-30, 0), (0, -weights.shape[1] % _BLOCK))
     blocks = blocks.view(len(logits), -1, _BLOCK)
     sums = blocks.sum(-1)
     block, rest = _first_past(sums, draws * sums.sum(-1, keepdim=True))

@@ -35,7 +35,7 @@ class TrainConfig(Config):
         freeze: Globs of the weights that are not trained. See `LoraConfig`.
         skip_steps: Steps whose data is passed over, with no update.
         remat: What the backward pass recomputes: nothing, all but the weights' matmuls, or all.
-        eval_steps: Batches in each validation; 0 switches validation off.
+        eval_steps: Batches in each validation, or fewer that hold all its chats; 0 for none.
         keep: How many checkpoints are kept; unset keeps all.
     """
 

@@ -55,9 +55,9 @@ class _Sampler:
     # By the source's identity. `Samples` keeps the sources alive.
     _padded: dict[int, tuple[grain.MapDataset[Row], int]] = dataclasses.field(default_factory=dict)
 
-    def epoch(self, sources: Sequence[DataSource]) -> float:
+    def epoch(self, sources: Sequence[DataSource], purpose: str) -> float:
         """See `Samples.epoch`."""
-        self.require_tokens(sources, "training")
+        self.require_tokens(sources, purpose)
         sizes = [
             self.epochs(source, None)[1]
             if source.is_padded
@@ -217,7 +217,17 @@ class Samples:
 
         With weights, a pass lasts until every source has been read whole, and the others repeat.
         """
-        return self._sampler.epoch(self.splits.train)
+        return self._sampler.epoch(self.splits.train, "training")
+
+    def validation_samples(self, steps: int, batch_size: int) -> int:
+        """Those of `steps` batches, or of as few as read every held-out chat once.
+
+        Text and MindSpeed's instruction data keep Megatron's count, on which their order depends.
+        """
+        sources, sampler = self.splits.valid, self._sampler
+        if sources and all(x.is_padded for x in sources) and not sampler.config.instructions:
+            steps = min(steps, math.ceil(sampler.epoch(sources, "validation") / batch_size))
+        return steps * batch_size
 
     def ordered(self, train_samples: int, valid_samples: int, planned: int) -> Data:
         """See `load_data`."""

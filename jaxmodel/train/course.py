@@ -68,7 +68,7 @@ def prepare(
         exclude=[path for path in outputs if path and not is_remote(path)],
     )
     course = _plan(config, point, opened, samples, phase and not in_place and bool(point.record))
-    order, valid = course.order, train.eval_steps * train.batch_size
+    order, valid = course.order, opened.validation_samples(train.eval_steps, train.batch_size)
     data = opened.ordered(max(order.consumed(course.last), 1), valid, order.planned)
     if point.weights:
         check_tokenizer(config, point.assets, data.assets)

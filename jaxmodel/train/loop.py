@@ -227,7 +227,6 @@ class Loop:
         """The loss on the same held-out batches each time."""
         train = self.config.train
         stream = _batches(self.data.valid, state.model.mesh, train.batch_size, 0)
-        stream = itertools.islice(stream, train.eval_steps)
         sums = jax.device_get([self._evaluate(state.model, batch) for batch in stream])
         nats, tokens = map(float, np.array(sums, np.float64).sum(axis=0))
         return validation_record(nats, tokens, bytewise=is_bytewise(self.data.assets))

@@ -13,10 +13,10 @@ from tests.data.chats import answer, user
 from tests.data.helpers import bpe_assets, column, write_lines, write_pair
 
 
-def opened(*paths, split=(1, 0, 0)):
+def opened(*paths, split=(1, 0, 0), validate=False):
     config = DataConfig(paths=tuple(map(str, paths)), split=split)
-    options = {"seq_len": 32, "vocab_size": 300, "seed": 1, "validate": False, "cache_dir": None}
-    return open_samples(config, assets=bpe_assets(), **options)
+    options = {"seq_len": 32, "vocab_size": 300, "seed": 1, "cache_dir": None}
+    return open_samples(config, assets=bpe_assets(), validate=validate, **options)
 
 
 def chats(path, count, reply="a"):
@@ -63,3 +63,11 @@ def test_chats_are_packed_once(tmp_path):
     with pytest.warns(Notice, match="are cut") as caught:
         repeats(samples)
     assert len(caught) == 1
+
+
+def test_a_validation_ends_once_every_held_out_chat_is_read(tmp_path):
+    samples = opened(chats(tmp_path / "a.jsonl", 10), split=(1, 1, 0), validate=True)
+    assert [samples.validation_samples(steps, 2) for steps in (2, 3, 8)] == [4, 6, 6]
+    assert len(set(map(tuple, column(samples.ordered(1, 6, 1).valid, "tokens")))) == 5
+    pair = write_pair(tmp_path / "pair", [range(3, 84)] * 2)
+    assert opened(pair, split=(1, 1, 0), validate=True).validation_samples(8, 2) == 16
