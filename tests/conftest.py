@@ -1,5 +1,6 @@
 """Eight simulated CPU devices, quick compilation, and seeded property tests."""
 
+import gc
 import os
 import signal
 from importlib.metadata import version
@@ -12,17 +13,19 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # The models are tiny, so LLVM's optimiser would take longer than they run. The older code generator
-# compiles twice as fast, but a later XLA may lack its flag.
+# compiles twice as fast, but a later XLA may lack these flags.
 # `XLA_FLAGS= pytest` tests XLA's defaults.
 _QUICK = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
-    _QUICK += " --xla_cpu_use_fusion_emitters=false"
+    _QUICK += " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+    _QUICK += " --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 # Compiling is most of a test's time. Every worker, subprocess and clone shares one cache.
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE_HOME / "jaxmodel-tests" / "xla"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(100_000)  # Tracing makes so many objects that collecting took 8% of the time.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]

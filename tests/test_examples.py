@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", ["nnx_loop", "linen_loop"])

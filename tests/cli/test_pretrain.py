@@ -113,6 +113,7 @@ def test_a_dry_run_counts_the_published_models_parameters(tmp_path, name, parame
 
 
 @pytest.mark.parametrize("name", SCALED_DOWN)
+@pytest.mark.slow
 def test_the_example_scripts_train(tmp_path, corpus, name):
     flags, mesh = SCALED_DOWN[name]
     words = script_words(name, tmp_path, DATA_PATH=str(corpus), SAVE_DIR=str(tmp_path / "run"))
@@ -124,6 +125,7 @@ def test_the_example_scripts_train(tmp_path, corpus, name):
     assert RunFolder(tmp_path / "run").read_record().config.mesh == MeshConfig.parse(mesh)
 
 
+@pytest.mark.slow
 def test_latent_attention_with_mtp_has_one_devices_losses_on_a_mesh(tmp_path, corpus):
     losses = {}
     for size in (1, 2):

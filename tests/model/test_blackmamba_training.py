@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from jaxmodel import train
 from jaxmodel.config import preset
@@ -8,6 +9,7 @@ from jaxmodel.config import preset
 TEXT = np.frombuffer((Path(__file__).parents[2] / "LICENSE").read_bytes(), np.uint8)
 
 
+@pytest.mark.slow
 def test_sinkhorn_routing_learns_and_starves_no_expert():
     run = preset("blackmamba-tiny")
     run = run.replace(train=run.train.replace(steps=60))

@@ -144,7 +144,8 @@ def test_load_keeps_float32_weights_and_raises_max_length(tmp_path):
         jaxmodel.load(tmp_path / "learned", max_length=12)
 
 
-@pytest.mark.parametrize("sizes", [None, pytest.param({"ep": 2, "tp": 2}, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [None, {"ep": 2, "tp": 2}])
 def test_forward_mode_and_second_derivatives_with_the_reference_kernels(tmp_path, sizes):
     delta = {"heads": 2, "key_heads": 2, "head_dim": 4, "key_dim": 6}
     layers = HYBRID.replace(pattern="MG*E", delta=delta).stack

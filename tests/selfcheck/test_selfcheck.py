@@ -96,6 +96,7 @@ def test_auto_takes_a_kernel_only_if_it_is_right_and_faster(
     assert choose("mamba2 scan", "cpu", "float32", "pallas", shape=SHAPE).name == "pallas"
 
 
+@pytest.mark.slow
 def test_a_run_measures_its_kernels_once_and_keeps_them(plant, tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "check", only_the_scan(trials.check))
     data, folder = write_documents(tmp_path / "a.jsonl"), tmp_path / "run"

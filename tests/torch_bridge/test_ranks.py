@@ -205,9 +205,8 @@ def torchrun(count, *words):
     )
 
 
-@pytest.mark.parametrize(
-    ("count", "flags"), [(2, []), pytest.param(4, ["--quantize", "int8"], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "flags"), [(2, []), (4, ["--quantize", "int8"])])
 def test_torchrun_generates_the_tokens_of_one_process(folder, capsys, count, flags):
     words = ["generate", folder, "--prompt", "One", "--prompt", "A longer one", "--json"]
     words += ["--temperature", "0.7", "--device", "cpu", *flags]
