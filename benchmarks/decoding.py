@@ -1,5 +1,6 @@
 """Prefill and decoding of a small hybrid MoE, in both frameworks, beside transformers."""
 
+import contextlib
 import functools
 import statistics
 import tempfile
@@ -40,12 +41,19 @@ PREFILLS = ((1, 1024), (8, 256), (1, 4096))
 EXPERT_KERNELS = ("eager", "grouped_mm")
 
 
-def rows() -> Iterator[Row]:
+@contextlib.contextmanager
+def hybrid_folder() -> Iterator[str]:
+    """`HYBRID` with seeded weights, as transformers saves it."""
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.GraniteMoeHybridConfig(**HYBRID)
         transformers.GraniteMoeHybridForCausalLM(config).save_pretrained(folder)
+        yield folder
+
+
+def rows() -> Iterator[Row]:
+    with hybrid_folder() as folder:
         model, twin = jaxmodel.load(folder), torch_bridge.load(folder)
         peers = {
             (chunk, kernel): load_peer(
@@ -56,7 +64,7 @@ def rows() -> Iterator[Row]:
         }
 
     def race(title: str, ours: Any, shape: tuple[int, int], new: int) -> Row:
-        tokens = np.random.default_rng(0).integers(config.vocab_size, size=shape)
+        tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=shape)
         settings = {
             f"chunk {chunk}, {kernel} experts": functools.partial(peer, tokens, new)
             for (chunk, kernel), peer in peers.items()

@@ -1,17 +1,15 @@
 """Requests of mixed lengths in the engine, beside fixed batches in the bridge and transformers."""
 
 import functools
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 
 import torch_bridge
-from benchmarks.decoding import EXPERT_KERNELS, HYBRID, load_peer
+from benchmarks.decoding import EXPERT_KERNELS, HYBRID, hybrid_folder, load_peer
 from benchmarks.harness import Row, compare, grid
 
 REQUESTS, SLOTS = 64, 16
@@ -29,11 +27,7 @@ class Request(NamedTuple):
 
 
 def rows() -> Iterator[Row]:
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as folder:
-        config = transformers.GraniteMoeHybridConfig(**HYBRID)
-        transformers.GraniteMoeHybridForCausalLM(config).save_pretrained(folder)
+    with hybrid_folder() as folder:
         twin = torch_bridge.load(folder)
         peers = {
             kernel: load_peer(
