@@ -47,8 +47,14 @@ class Cache:
     """
 
     def __init__(
-        self, layers: Sequence[CachedLayer], batch_size: int, max_length: int, device: torch.device
+        self,
+        layers: Sequence[CachedLayer],
+        batch_size: int,
+        max_length: int,
+        weights: Sequence[Tensor],
     ) -> None:
+        """It lies on the device of `weights`, and must fit beside them."""
+        device = weights[0].device
         if batch_size < 1 or max_length < 1:
             raise InputError(
                 f"batch_size ({batch_size}) and max_length ({max_length}) must be at least 1"
@@ -57,7 +63,8 @@ class Cache:
         sizes = [size for layer in layers for size in _state_sizes(layer, max_length)]
         if device.type == "cpu":
             needed = batch_size * sum(size.row_bytes for size in sizes)
-            refusal = f"cpu has no memory for {what}, which"
+            needed += sum(weight.nbytes for weight in weights)
+            refusal = f"cpu has no memory for {what}, which with the weights"
             layers[0].ranks.require_host_memory(needed, refusal, _MEMORY_ADVICE)
         with memory_errors(device, what, _MEMORY_ADVICE):
             self.states = [layer.empty_states(batch_size, max_length) for layer in layers]

@@ -146,7 +146,7 @@ class Model(Stack):
 
     def init_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty cache for `batch_size` rows of at most `max_length` real tokens each."""
-        return Cache(self.layer_list, batch_size, max_length, self.device)
+        return Cache(self.layer_list, batch_size, max_length, list(self.parameters()))
 
     def forward(
         self,
@@ -200,7 +200,7 @@ class Model(Stack):
 
     def init_draft_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty cache for one depth of `draft`."""
-        return Cache(self._block(1).layer_list, batch_size, max_length, self.device)
+        return Cache(self._block(1).layer_list, batch_size, max_length, list(self.parameters()))
 
     def _block(self, depth: int) -> MTPBlock:
         return cast(MTPBlock, self.mtp[self.config.mtp_block(depth)])

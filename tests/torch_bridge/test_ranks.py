@@ -278,6 +278,7 @@ def test_ranks_on_one_host_share_its_memory(monkeypatch):
         return build("hybrid", group=group)
 
     model, _ = on_ranks(2, run)
+    row = sum(x.nbytes for x in model.init_cache(1, 9).tensors_of(0, 9))
     monkeypatch.setattr("torch_bridge.ranks.host_memory", lambda: 1.5 * held_bytes(model))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")  # Each rank has a host of its own.
     on_ranks(2, run)
@@ -285,10 +286,12 @@ def test_ranks_on_one_host_share_its_memory(monkeypatch):
     with pytest.raises(InputError, match=r"weights on this host's 2 ranks .* more hosts"):
         on_ranks(2, run)
 
-    row = sum(x.nbytes for x in model.init_cache(1, 9).tensors_of(0, 9))
-    monkeypatch.setattr("torch_bridge.ranks.host_memory", lambda: 3 * row)
+    weights = sum(x.nbytes for x in model.weights().values())
+    monkeypatch.setattr("torch_bridge.ranks.host_memory", lambda: 3 * row + 2 * weights)
     model.init_cache(1, 9)
-    with pytest.raises(InputError, match="2 x 9 tokens, which on this host's 2 ranks"):
+    with pytest.raises(
+        InputError, match="2 x 9 tokens, which with the weights on this host's 2 ranks"
+    ):
         model.init_cache(2, 9)
 
 

@@ -60,7 +60,7 @@ class Layer(WeightedModule):
 
     def init_cache(self, batch_size: int, max_length: int) -> Cache:
         """An empty cache for this layer alone."""
-        return Cache([self], batch_size, max_length, self.params["norm_scale"].device)
+        return Cache([self], batch_size, max_length, list(self.parameters()))
 
     def empty_states(self, batch_size: int, max_length: int) -> dict[str, State]:
         return {kind: b.empty_state(batch_size, max_length) for kind, b in self._branches.items()}
