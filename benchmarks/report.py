@@ -34,7 +34,7 @@ def plot(rows: Sequence[Row], machine: str, path: Path) -> None:
     for place, (row, (low, high)) in enumerate(races):
         axes.barh(place, row.value - 1, left=1, color="#2b6cb0")
         axes.plot([low, high], [place, place], color="black", linewidth=1)
-        axes.annotate(f" {row.value:.2f}x", (high, place), va="center", fontsize=8)
+        axes.annotate(f" {row.value:.2f}x", (max(high, 1), place), va="center", fontsize=8)
     axes.set_yticks(range(len(races)), [row.title for row, _ in races], fontsize=8)
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_xscale("log")  # The ratios span two orders of magnitude.
