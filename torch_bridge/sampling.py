@@ -137,7 +137,7 @@ class Sampler:
 
 
 def _settings(sampling: Sampling, vocab: int) -> list[float]:
-    top_k = min(sampling.top_k or vocab, vocab) if sampling.top_k or sampling.top_p else 0
+    top_k = Needs.of(sampling, vocab).ranked
     top_p = sampling.top_p if sampling.top_p and sampling.top_p < 1 else 2
     temperature = sampling.float32_temperature if sampling.temperature else 0
     return [sampling.repetition_penalty, temperature, top_k, top_p]

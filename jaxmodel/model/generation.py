@@ -64,13 +64,14 @@ def decode(
 ) -> Iterator[Sequence[Reply]]:
     """Fill in replies that share their settings, in batches of consecutive ones, step by step."""
     batch: list[Reply] = []
+    width = 0
     for reply in replies:
-        count, width = len(batch) + 1, max(len(x.prompt) for x in (*batch, reply))
+        count, width = len(batch) + 1, max(width, len(reply.prompt))
         full = count > batch_size or count * width > MAX_BATCH_TOKENS
         # A prompt near the length limit runs apart, or it would stop the rest.
         if batch and (full or reply.steps != batch[0].steps):
             yield from _decode_batch(model, batch, at_once=1)
-            batch = []
+            batch, width = [], len(reply.prompt)
         batch.append(reply)
     yield from _decode_batch(model, batch, at_once=1)
 

@@ -25,7 +25,12 @@ from jaxmodel.terminal.prompts import checked_text, read_prompts
 from jaxmodel.terminal.streaming import Meter, show
 
 _MODEL_SETTINGS = (
-    *("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop_strings"),
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+    "stop_strings",
 )
 
 
