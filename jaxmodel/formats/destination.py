@@ -13,12 +13,12 @@ from jaxmodel.support.errors import InputError
 from jaxmodel.support.files import PathLike, is_remote, real_path
 from jaxmodel.support.scratch import is_scratch, scratch_folder
 
-_MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
-_MODEL_MARKERS = ("config.json", _MEGATRON_TRACKER)
+MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+MODEL_MARKERS = ("config.json", MEGATRON_TRACKER)
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 # A folder is read as a model once it has one of these, so they are removed first and added last.
-_MARKER_FILES = (*_MODEL_MARKERS, _ADAPTER_CONFIG)
+_MARKER_FILES = (*MODEL_MARKERS, _ADAPTER_CONFIG)
 _WEIGHTS = re.compile(
     r"(model|pytorch_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
 )
@@ -88,11 +88,11 @@ def _replaceable(
         raise InputError(f"{path} holds Megatron's checkpoint {trained}; name a new folder")
     if names and not overwrite:
         raise InputError(f"{path} is not empty; name a new folder, or pass --overwrite")
-    own = [*_MODEL_MARKERS, *ASSET_NAMES]
-    if _MEGATRON_TRACKER in names:
+    own = [*MODEL_MARKERS, *ASSET_NAMES]
+    if MEGATRON_TRACKER in names:
         own += _MEGATRON_MODEL
     # An adapter beside a model stays.
-    if _ADAPTER_CONFIG in names and not any(marker in names for marker in _MODEL_MARKERS):
+    if _ADAPTER_CONFIG in names and not any(marker in names for marker in MODEL_MARKERS):
         own += _ADAPTER_FILES
     old = [name for name in names if name in own or _WEIGHTS.fullmatch(name)]
     if old and not holds_model(target):

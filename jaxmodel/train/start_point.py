@@ -18,9 +18,8 @@ from jaxmodel.config.weights import weight_shapes, weight_specs
 from jaxmodel.data import Data
 from jaxmodel.data.blend import parse_blend
 from jaxmodel.data.sources import open_data
-from jaxmodel.formats.destination import MEGATRON_RUN
+from jaxmodel.formats.destination import MEGATRON_RUN, MODEL_MARKERS
 from jaxmodel.formats.folders import is_run
-from jaxmodel.formats.megatron.writer import TRACKER
 from jaxmodel.formats.stored import Assets, StoredModel
 from jaxmodel.model.groups import group_layers
 from jaxmodel.support.errors import InputError, Notice, notice, require
@@ -35,7 +34,6 @@ _REINTERPRETED = ("rope_length", "norm_group_size")
 _PHASE_SETTINGS = ("attention.rope.", "rope_length")
 _RUN_FILES = ("checkpoints", FROZEN, "tokenizer", "metrics.jsonl", "loss.png", "expert_load.png")
 # A folder is read as a run once it has a run.json, which would hide the model in it.
-_MODEL_FILES = ("config.json", TRACKER)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +122,7 @@ def _require_usable(folder: RunFolder) -> None:
         if folder.has_record() or not folder.path.exists():
             return
         for name in sorted(child.name for child in folder.path.iterdir()):
-            if name in (*_RUN_FILES, *_MODEL_FILES) or MEGATRON_RUN.fullmatch(name):
+            if name in (*_RUN_FILES, *MODEL_MARKERS) or MEGATRON_RUN.fullmatch(name):
                 raise InputError(
                     f"{folder} holds {name} and is not a run folder; name a new folder to save to"
                 )

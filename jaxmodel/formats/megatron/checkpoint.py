@@ -14,6 +14,7 @@ from jaxmodel.config import AttentionConfig, ModelConfig, MoEConfig
 from jaxmodel.formats import pickles
 from jaxmodel.formats.adapting import resized
 from jaxmodel.formats.assets import read_assets
+from jaxmodel.formats.destination import MEGATRON_TRACKER
 from jaxmodel.formats.megatron import names, rank_files, rewrites, saved_args, torch_dist
 from jaxmodel.formats.megatron.experts import Form, Placement
 from jaxmodel.formats.megatron.flags import Flags
@@ -26,7 +27,7 @@ from jaxmodel.formats.megatron.model import branches_of, read_model
 from jaxmodel.formats.megatron.rank_files import RankFiles
 from jaxmodel.formats.megatron.stacks import MAMBA_SPECS, Trainer, is_gpt_stack, mamba_trainer
 from jaxmodel.formats.megatron.torch_dist import METADATA, DistributedFiles
-from jaxmodel.formats.megatron.writer import PADDING_ROWS, TRACKER, Layout, write_ranks
+from jaxmodel.formats.megatron.writer import PADDING_ROWS, Layout, write_ranks
 from jaxmodel.formats.namemap import Read, without_tied_head
 from jaxmodel.formats.stored import StoredModel
 from jaxmodel.formats.tensors import Tensors
@@ -57,7 +58,7 @@ class Progress:
 
 def detect(folder: Path) -> bool:
     """Whether this is a trainer's `--save` folder, or one iteration in it."""
-    markers = (folder / TRACKER, folder / METADATA)
+    markers = (folder / MEGATRON_TRACKER, folder / METADATA)
     return any(mark.is_file() for mark in markers) or any(folder.glob("mp_rank_*"))
 
 
@@ -257,15 +258,16 @@ def _split_flags(flags: str | Sequence[str]) -> list[str]:
 
 def _iteration(folder: Path) -> Path:
     """The folder that the tracker file names, or the folder itself if it has none."""
-    if not (folder / TRACKER).exists():
+    tracker = folder / MEGATRON_TRACKER
+    if not tracker.exists():
         return folder
-    text = read_text(folder / TRACKER).strip()
+    text = read_text(tracker).strip()
     require(
         re.fullmatch(r"release|[0-9]{1,12}", text),
-        f"{folder / TRACKER} must hold an iteration number or 'release', not {text[:40]!r}",
+        f"{tracker} must hold an iteration number or 'release', not {text[:40]!r}",
     )
     iteration = folder / (text if text == "release" else f"iter_{int(text):07}")
-    require(iteration.is_dir(), f"{folder / TRACKER} names {iteration}, which is missing")
+    require(iteration.is_dir(), f"{tracker} names {iteration}, which is missing")
     return iteration
 
 

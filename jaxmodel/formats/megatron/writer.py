@@ -23,6 +23,7 @@ from jaxmodel.config.fields import Size
 from jaxmodel.formats import pickles
 from jaxmodel.formats.adapting import adapted, resized
 from jaxmodel.formats.assets import write_assets
+from jaxmodel.formats.destination import MEGATRON_TRACKER
 from jaxmodel.formats.megatron import experts, names, rewrites, saved_args
 from jaxmodel.formats.megatron.experts import ExpertLayout, Form, Placement
 from jaxmodel.formats.megatron.export import as_written, needs_later_release, to_flags
@@ -47,7 +48,6 @@ from jaxmodel.formats.tensors import Tensors
 from jaxmodel.support.errors import notice, require
 from jaxmodel.support.progress import track
 
-TRACKER = "latest_checkpointed_iteration.txt"
 PADDING_ROWS = "jaxmodel_padding_rows"
 """The saved argument that counts the rows which the writer added to the vocabulary."""
 
@@ -117,7 +117,7 @@ def write_ranks(stored: StoredModel, folder: Path, layout: Layout) -> None:
     common = {"args": arguments, "checkpoint_version": 3.0, "iteration": 0}
     for stage in range(layout.pp):
         writer.write_stage(stage, folder / "release", common)
-    (folder / TRACKER).write_text("release")
+    (folder / MEGATRON_TRACKER).write_text("release")
     (folder / "flags.txt").write_text(shlex.join(argv).replace(" --", "\n--") + "\n")
     write_assets(stored.assets, folder)
 
