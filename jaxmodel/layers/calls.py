@@ -16,8 +16,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, Shaped
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.cache import Cache
 from jaxmodel.layers.context import Context, LayerOutput, Past
-from jaxmodel.layers.module import require_type
-from jaxmodel.support.errors import InputError
+from jaxmodel.support.errors import InputError, require_type
 
 
 class Inputs(NamedTuple):

@@ -32,7 +32,7 @@ from jaxmodel.ops.low_rank import LowRank
 from jaxmodel.sharding import sharding
 from jaxmodel.sharding.adopted import given_or_current, require_roles
 from jaxmodel.sharding.explicit import with_auto_axes
-from jaxmodel.support.errors import InputError, require, suggestion
+from jaxmodel.support.errors import InputError, require, require_type, suggestion
 from jaxmodel.support.progress import track
 
 
@@ -43,11 +43,6 @@ def compute_dtype(dtype: DTypeLike, option: str = "dtype") -> jnp.dtype:
     if name not in allowed:
         raise InputError(f"{option} must be one of {', '.join(allowed)}, not {dtype!r}")
     return jnp.dtype(name)
-
-
-def require_type(value: object, kind: Any, wanted: str) -> None:
-    if not isinstance(value, kind):
-        raise InputError(f"{wanted}, not a value of type {type(value).__name__}")
 
 
 def checked_tuning(tuning: Tuning | None) -> Tuning:

@@ -22,7 +22,7 @@ from jaxmodel.formats.stored import Assets
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.cache import Cache, empty_cache
 from jaxmodel.layers.calls import Call, Inputs
-from jaxmodel.layers.module import Module, checked_tuning, require_type, weight_locations
+from jaxmodel.layers.module import Module, checked_tuning, weight_locations
 from jaxmodel.layers.named import arrays_of, specs_of
 from jaxmodel.layers.parameters import ArraySpec, Initializer, random_array
 from jaxmodel.model import generation
@@ -41,7 +41,7 @@ from jaxmodel.model.vocabulary import (
 )
 from jaxmodel.sharding import constrain, target_platform
 from jaxmodel.sharding.explicit import REPLICATED, typed_rows, typed_specs, with_auto_axes
-from jaxmodel.support.errors import InputError, require
+from jaxmodel.support.errors import InputError, require, require_type
 
 Logits = Literal["all", "last", "none"]
 

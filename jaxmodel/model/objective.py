@@ -13,7 +13,6 @@ from jaxmodel.config.mtp import MTP_INPUT
 from jaxmodel.config.training import Remat
 from jaxmodel.layers.auxiliary import Aux
 from jaxmodel.layers.calls import Inputs
-from jaxmodel.layers.module import require_type
 from jaxmodel.layers.named import with_arrays
 from jaxmodel.model.cross_entropy import cross_entropy_sum
 from jaxmodel.model.language import Model, hidden_states
@@ -21,7 +20,7 @@ from jaxmodel.model.targets import weighted_targets
 from jaxmodel.model.vocabulary import check_tokens, head
 from jaxmodel.sharding import target_platform
 from jaxmodel.sharding.explicit import with_auto_axes
-from jaxmodel.support.errors import InputError, suggestion
+from jaxmodel.support.errors import InputError, require_type, suggestion
 
 _BATCH_KEYS = ("tokens", "targets", "weights", "mask", "segment_ids", "positions")
 

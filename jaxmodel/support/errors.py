@@ -5,6 +5,7 @@ import importlib
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 
 class InputError(ValueError):
@@ -19,6 +20,11 @@ def require(condition: object, message: str) -> None:
     """Raise `InputError(message)` unless the condition holds."""
     if not condition:
         raise InputError(message)
+
+
+def require_type(value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{wanted}, not a value of type {type(value).__name__}")
 
 
 def notice(message: str) -> None:

@@ -20,12 +20,11 @@ from jaxmodel.checkpoint.storage import storage_path
 from jaxmodel.config import RunConfig
 from jaxmodel.formats.run_paths import is_run
 from jaxmodel.formats.stored import Assets, StoredModel
-from jaxmodel.layers.module import require_type
 from jaxmodel.model import Model
 from jaxmodel.model.weights import to_stored
 from jaxmodel.ops.rankings import following
 from jaxmodel.sharding.mesh import can_reload_programs, target_platform
-from jaxmodel.support.errors import import_extra, notice, require
+from jaxmodel.support.errors import import_extra, notice, require, require_type
 from jaxmodel.support.files import PathLike
 from jaxmodel.train import checks, metrics, multihost, resume
 from jaxmodel.train.course import prepare, trained_share

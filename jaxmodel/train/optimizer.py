@@ -11,11 +11,10 @@ import optax
 from jaxtyping import Array
 
 from jaxmodel.config import OptimizerConfig, RunConfig
-from jaxmodel.layers.module import require_type
 from jaxmodel.layers.parameters import ArraySpec, abstract
 from jaxmodel.model import Model
 from jaxmodel.sharding.explicit import typed_specs, with_auto_axes
-from jaxmodel.support.errors import notice, require
+from jaxmodel.support.errors import notice, require, require_type
 from jaxmodel.train.masks import Modules, SpecTable, matrix_layout, place_of
 from jaxmodel.train.schedule import learning_rate
 

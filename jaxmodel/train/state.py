@@ -12,13 +12,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int, UInt32
 
 from jaxmodel.config import RunConfig
-from jaxmodel.layers.module import require_type
 from jaxmodel.layers.parameters import abstract
 from jaxmodel.model import Model
 from jaxmodel.sharding import sharding
 from jaxmodel.sharding.adopted import given_or_current
 from jaxmodel.sharding.explicit import with_auto_axes
-from jaxmodel.support.errors import InputError, notice, require
+from jaxmodel.support.errors import InputError, notice, require, require_type
 from jaxmodel.train.optimizer_state import (
     as_transformation,
     own_or_configured,

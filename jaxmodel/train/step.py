@@ -12,14 +12,14 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxmodel.config import RunConfig
 from jaxmodel.layers.auxiliary import Aux
-from jaxmodel.layers.module import require_type, updated_buffers
+from jaxmodel.layers.module import updated_buffers
 from jaxmodel.layers.named import specs_of, with_arrays
 from jaxmodel.model import Model
 from jaxmodel.model import loss as next_token_loss
 from jaxmodel.model.targets import weighted_targets
 from jaxmodel.sharding import constrain, sharding
 from jaxmodel.sharding.explicit import REPLICATED, constrain_to, typed_specs, with_auto_axes
-from jaxmodel.support.errors import require
+from jaxmodel.support.errors import require, require_type
 from jaxmodel.train.batch import batch_sharding
 from jaxmodel.train.objective import Loss, Objective, as_objective
 from jaxmodel.train.optimizer import Arrays
